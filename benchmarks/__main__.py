@@ -1,0 +1,15 @@
+"""`python -m benchmarks NAME`: ours and the peer in one run. The last line is JSON."""
+
+import argparse
+import importlib
+import json
+import pkgutil
+
+import benchmarks
+
+names = [m.name for m in pkgutil.iter_modules(benchmarks.__path__) if not m.name.startswith("_")]
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("name", choices=names)
+parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the benchmark's own options")
+options = parser.parse_args()
+print(json.dumps(importlib.import_module(f"benchmarks.{options.name}").run(options.arguments)))

@@ -1,0 +1,34 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mmsub.errors import MmsubError
+
+StudyArgument = Annotated[
+    Path,
+    typer.Argument(metavar="STUDY", help="A study file, or a shipped one by name: tcga_brca."),
+]
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
+DataOption = Annotated[Path, typer.Option("--data", help="A data file: where your files are.")]
+OutFolderOption = Annotated[Path, typer.Option("--out", help="The folder to write to.")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a study key. Can be repeated."),
+]
+
+
+def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
+    """Turn each `--set key=value` into a dotted key and its YAML value."""
+    from mmsub.settings import parse_yaml
+
+    overrides = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise MmsubError(f"--set {assignment} has no value. Write it as key=value.")
+        overrides[key.strip()] = parse_yaml(value, origin=f"--set {key}")
+    return overrides

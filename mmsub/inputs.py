@@ -1,0 +1,39 @@
+"""One modality's data for some patients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mmsub.types import Floats, Integers
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a modality read: one row for each patient who has it.
+
+    Attributes:
+        patients: IDs, as `PatientIds` spells them, each once.
+        features: The compact features, patients by features. NaN is a missing value.
+        feature_names: A name for each feature. They may come from a file, so they stay at the site.
+        layout: Text that is equal at two sites exactly when their features mean the same, such as
+            the encoder's settings. It must not depend on any patient. Only its hash is shared.
+        details: For each patient, the fuller input that networks take: gene calls, a record's
+            values, or the paths of slide files.
+    """
+
+    patients: Sequence[str]
+    features: Floats
+    feature_names: Sequence[str]
+    layout: str = ""
+    details: Sequence[Any] = field(default=(), repr=False)
+
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def take(self, rows: Integers) -> "Inputs":
+        return replace(
+            self,
+            patients=[self.patients[row] for row in rows],
+            features=self.features[rows],
+            details=[self.details[row] for row in rows] if len(self.details) else (),
+        )

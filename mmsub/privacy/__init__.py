@@ -1,0 +1,1 @@
+"""Masks, differential privacy and the floors on totals."""

@@ -1,0 +1,112 @@
+"""The study file: what all sites agree on."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from mmsub.fusion import Fusion
+from mmsub.modalities import Modality
+from mmsub.privacy.settings import Privacy
+from mmsub.settings import Settings, read_yaml, validate, with_overrides
+
+MAX_CLASSES = 64
+MAX_MODALITIES = 12
+
+# A modality's name becomes a file name in the model folder.
+ModalityName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
+Label = Annotated[
+    str,
+    BeforeValidator(lambda label: str(label) if type(label) is int else label),
+    StringConstraints(strip_whitespace=True, min_length=1),
+]
+AnyModality = Annotated[
+    SerializeAsAny[Modality],
+    BeforeValidator(lambda section: Modality.from_section(section, default_kind="table")),
+]
+
+
+class Study(Settings):
+    """Classes, modalities, models, fusion and privacy."""
+
+    name: str = "study"
+    classes: tuple[Label, ...] = Field(min_length=2, max_length=MAX_CLASSES)
+    label_aliases: dict[Label, tuple[Label, ...]] = Field(default_factory=dict)
+    excluded_labels: tuple[Label, ...] = ()
+    modalities: dict[ModalityName, AnyModality] = Field(min_length=1, max_length=MAX_MODALITIES)
+    fusion: SerializeAsAny[Fusion] = Field(default=None, validate_default=True)
+    privacy: Privacy = Field(default_factory=Privacy)
+    coverage: float = Field(default=0.9, gt=0, lt=1)
+    inner_folds: int = Field(default=5, ge=2, le=20)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+    @field_validator("modalities", mode="before")
+    @classmethod
+    def _kind_defaults_to_name(cls, sections: Any) -> Any:
+        if not isinstance(sections, dict):
+            return sections
+        return {
+            name: {"kind": name, **(section or {})} if isinstance(section, dict | None) else section
+            for name, section in sections.items()
+        }
+
+    @field_validator("fusion", mode="before")
+    @classmethod
+    def _find_fusion(cls, section: Any) -> Fusion:
+        return Fusion.from_section(section, default_kind="weighted_logits")
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        for name in self.label_aliases:
+            if name not in self.classes:
+                raise ValueError(f"label_aliases names {name!r}. Add it to classes, or remove it.")
+        if len({name.casefold() for name in self.classes}) < len(self.classes):
+            raise ValueError("classes names a class twice. Remove one.")
+        meanings = dict.fromkeys(map(str.casefold, self.excluded_labels), "")
+        for name in self.classes:
+            for label in (name, *self.label_aliases.get(name, ())):
+                if meanings.setdefault(label.casefold(), name) != name:
+                    raise ValueError(f"The label {label!r} has two meanings. Keep one.")
+        return self
+
+    def fingerprint(self) -> str:
+        """SHA-256 of everything in the study. Order counts: it decides the order of features."""
+        return hashlib.sha256(json.dumps(self.model_dump(mode="json")).encode()).hexdigest()
+
+
+StudyLike: TypeAlias = Study | Mapping[str, Any] | Path | str
+
+
+def load_study(study: StudyLike, overrides: Mapping[str, Any] | None = None) -> Study:
+    """Load a study from a file, a shipped study's name or a mapping, with dotted-key overrides."""
+    origin: object = "The study"
+    if isinstance(study, Study):
+        if not overrides:
+            return study
+        values = study.model_dump(mode="json")
+    elif isinstance(study, Mapping):
+        values = dict(study)
+    else:
+        origin = study
+        values = read_yaml(_find_study_file(Path(study)))
+    return validate(Study, with_overrides(values, overrides or {}), origin=origin)
+
+
+def _find_study_file(path: Path) -> Path:
+    if path.is_file() or path.parent not in (Path(), Path("configs")):
+        return path
+    package = Path(__file__).parent
+    # A wheel holds the shipped studies inside the package, and a checkout beside it.
+    shipped = (root / "configs" / f"{path.stem}.yaml" for root in (package, package.parent))
+    return next((candidate for candidate in shipped if candidate.is_file()), path)

@@ -1,0 +1,1 @@
+"""Hospitals on one machine."""
