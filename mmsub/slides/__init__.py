@@ -1,0 +1,1 @@
+"""From slide files to cached patch features and graphs."""

@@ -1,0 +1,128 @@
+"""One slide's patch features in an `.h5` file, as TRIDENT, CLAM, STAMP and mmsub write them."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5f, h5s, h5t
+
+from mmsub.errors import MmsubError
+from mmsub.types import Array, Floats
+
+MAX_WIDTH = 65_536
+MAX_PATCHES = 5_000_000
+_VALUES_PER_BLOCK = 1 << 22
+
+# Attributes that say how the features were made. The others name the slide or a folder.
+_SETTINGS = {
+    b".": (b"extractor", b"tile_size_um", b"tile_size_px", b"mmsub_layout"),
+    b"features": (b"encoder",),
+    b"coords": (b"patch_size", b"target_magnification"),
+}
+
+
+@dataclass(frozen=True)
+class FeatureSum:
+    """The sum of a file's patch features, their number, and how they were made."""
+
+    total: Floats
+    patches: int
+    layout: dict[str, Any]
+
+
+def sum_features(path: Path) -> FeatureSum:
+    """Add up a file's patches a block at a time, through h5py's much quicker low-level API."""
+    with _opened(path) as file:
+        dataset = _features(file, path)
+        patches, width = math.prod(dataset.shape[:-1]), dataset.shape[-1]
+        total = np.zeros(width)
+        for block in _blocks(dataset, patches, width):
+            total += block.sum(axis=0, dtype=np.float64)
+        layout = {"width": width, **_recorded_settings(file)}
+    if not np.isfinite(total).all():
+        raise MmsubError(f"{path.name} holds features that are not finite. Encode the slide again.")
+    return FeatureSum(total, patches, layout)
+
+
+def load_features(path: Path) -> tuple[Floats, Floats, float]:
+    """Features, each patch's top-left corner in level-0 pixels, and its side. NaN if unrecorded."""
+    with _opened(path) as handle:
+        dataset = h5py.Dataset(_features(handle, path))
+        features = dataset[...].reshape(-1, dataset.shape[-1]).astype(np.float32)
+        file = h5py.Group(handle)
+        corners, side = np.full((len(features), 2), np.nan), math.nan
+        # STAMP's coordinates are in microns, and it does not record the slide's µm/px.
+        if "coords" in file and file["coords"].size == corners.size and "feats" not in file:
+            corners = file["coords"][...].reshape(-1, 2).astype(float)
+            side = float(file["coords"].attrs.get("patch_size_level0", math.nan))
+    return features, corners, side
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5f.FileID]:
+    try:
+        file = h5f.open(os.fsencode(path), h5f.ACC_RDONLY)
+        try:
+            yield file
+        finally:
+            file.close()
+    except (OSError, KeyError, ValueError) as error:
+        raise MmsubError(
+            f"{path.name} cannot be read as HDF5 ({error}). Copy or encode it again."
+        ) from None
+
+
+def _features(file: h5f.FileID, path: Path) -> h5d.DatasetID:
+    name = next((name for name in (b"features", b"feats") if file.links.exists(name)), None)
+    if name is None:
+        raise MmsubError(
+            f"{path.name} has no dataset 'features' or 'feats'. Name the folder of encoded "
+            "features, not the folder of patch coordinates."
+        )
+    dataset = h5d.open(file, name)
+    shape = dataset.shape or ()
+    if not shape or math.prod(shape[:-2]) != 1 or dataset.dtype.kind not in "fiu":
+        raise MmsubError(f"{path.name} holds no table of patches by features. Encode it again.")
+    if 0 in shape:
+        raise MmsubError(f"{path.name} holds no patches. Check that the slide shows tissue.")
+    if shape[-1] > MAX_WIDTH or math.prod(shape[:-1]) > MAX_PATCHES:
+        raise MmsubError(
+            f"{path.name} is over the limit of {MAX_PATCHES:,} patches or {MAX_WIDTH:,} features. "
+            "Check that it holds patch features."
+        )
+    return dataset
+
+
+def _blocks(dataset: h5d.DatasetID, patches: int, width: int) -> Iterator[Array]:
+    rows = _VALUES_PER_BLOCK // width
+    if patches <= rows:
+        block = np.empty(dataset.shape, dataset.dtype)
+        dataset.read(h5s.ALL, h5s.ALL, block, h5t.py_create(block.dtype))
+        yield block.reshape(patches, width)
+        return
+    table = h5py.Dataset(dataset)
+    for start in range(0, patches, rows):
+        yield table[..., start : start + rows, :].reshape(-1, width)
+
+
+def _recorded_settings(file: h5f.FileID) -> dict[str, Any]:
+    return {
+        name.decode(): _plain(h5py.Group(file)[owner].attrs[name])
+        for owner, names in _SETTINGS.items()
+        if owner == b"." or file.links.exists(owner)
+        for name in names
+        if h5a.exists(file, name, obj_name=owner)
+    }
+
+
+def _plain(value: Any) -> str | float:
+    """One spelling for a value, whichever HDF5 type its writer chose."""
+    if isinstance(value, np.number):
+        return round(float(value), 4)
+    return value.decode() if isinstance(value, bytes) else str(value)
