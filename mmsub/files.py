@@ -88,3 +88,15 @@ def check_format_version(found: object, supported: int, *, origin: object) -> No
             f"{origin} has format version {found}, and this mmsub reads version {supported}. "
             "Upgrade mmsub."
         )
+
+
+def read_stored_json(path: Path, format_version: int, *, what: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        found = content["format_version"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        raise MmsubError(
+            f"{path.parent} is not {what}: {path.name} is missing or damaged. Check the path."
+        ) from None
+    check_format_version(found, format_version, origin=path)
+    return content

@@ -1,7 +1,5 @@
 """The study file: what all sites agree on."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -15,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from mmsub.federation.question import Group
 from mmsub.fusion import Fusion
 from mmsub.modalities import Modality
 from mmsub.privacy.settings import Privacy
@@ -80,9 +79,11 @@ class Study(Settings):
                     raise ValueError(f"The label {label!r} has two meanings. Keep one.")
         return self
 
-    def fingerprint(self) -> str:
-        """SHA-256 of everything in the study. Order counts: it decides the order of features."""
-        return hashlib.sha256(json.dumps(self.model_dump(mode="json")).encode()).hexdigest()
+    @property
+    def held_out_group(self) -> Group:
+        """The patients who have held-out logits, and on whom the fusion is fitted."""
+        cross_fitted = all(modality.model.cross_fitted for modality in self.modalities.values())
+        return "all" if cross_fitted and self.privacy.epsilon is None else "held_out"
 
 
 StudyLike: TypeAlias = Study | Mapping[str, Any] | Path | str

@@ -14,3 +14,11 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the public data in ../shared/data, which is not part of the repository")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def synthetic_files(tmp_path_factory):
+    """The study file and the data file of six small synthetic hospitals."""
+    from mmsub_simulation.synthetic.study import write_study
+
+    return write_study(tmp_path_factory.mktemp("synthetic"))

@@ -1,1 +1,3 @@
 """A hospital."""
+
+import mmsub.offline  # noqa: F401

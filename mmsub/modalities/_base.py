@@ -26,6 +26,8 @@ class Modality(Plugin):
     models: ClassVar[tuple[str, ...]] = ("linear", "mlp")
 
     optional: bool = False
+    # Under differential privacy, the modalities share the budget in these proportions.
+    budget_weight: float = Field(default=1, gt=0)
     model: SerializeAsAny[Model] = Field(default=None, validate_default=True)
 
     @field_validator("model", mode="before")

@@ -1,1 +1,3 @@
 """The coordinator."""
+
+import mmsub.offline  # noqa: F401

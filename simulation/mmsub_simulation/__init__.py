@@ -1,1 +1,3 @@
 """Hospitals on one machine."""
+
+import mmsub.offline  # noqa: F401

@@ -1,0 +1,42 @@
+"""The Flower ClientApp: it hands each round to the gate."""
+
+from collections.abc import Callable
+
+from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from mmsub.federation.refusal import Code, Refusal
+from mmsub.progress import log
+from mmsub_client.gate import Gate
+
+
+def build_client_app(gate_for: Callable[[Context], Gate]) -> ClientApp:
+    app = ClientApp()
+
+    @app.query()
+    def answer(message: Message, context: Context) -> Message:
+        gate = None
+        # Flower would send an exception's text to the coordinator, and it may name a patient.
+        try:
+            gate = gate_for(context)
+            frames = [array.data for array in message.content.array_records["frames"].values()]
+            arrays = {
+                str(index): Array("uint8", (len(frame),), "bytes", frame)
+                for index, frame in enumerate(gate.reply(frames))
+            }
+            return Message(RecordDict({"frames": ArrayRecord(arrays)}), reply_to=message)
+        except Refusal as refusal:
+            code = refusal.code
+            if code is not Code.MISSING_PARCEL:
+                log.error("Refused a round: %s", refusal)
+        except Exception:
+            code = Code.FAILED
+            log.exception("Could not answer a round")
+        try:
+            if gate:
+                gate.record_refusal(code)
+        except OSError:
+            log.exception("Could not write the audit log")
+        return Message(Error(int(code), code.text), reply_to=message)
+
+    return app

@@ -1,0 +1,65 @@
+"""What the gate checks before it computes anything. Each check raises a `Refusal`."""
+
+from collections.abc import Sequence
+
+from mmsub.federation.agreement import Agreement, Roster
+from mmsub.federation.question import PatientSum, Question
+from mmsub.federation.refusal import Code, Refusal
+from mmsub.privacy.policy import Policy
+from mmsub.study import Study
+from mmsub_client.ledger import Ledger, Run
+
+MAX_ANSWER_WORDS = 1 << 28
+
+
+def check_sites(sites: Sequence[str], site: str, agreement: Agreement, before: Run | None) -> None:
+    """Totals over two sets of sites can be subtracted, which shows the sites that differ."""
+    if site not in sites or list(sites) != sorted(agreement.sites.keys() & set(sites)):
+        raise Refusal(Code.SITES)
+    if before is None:
+        return
+    if not set(sites) <= set(before.sites):
+        raise Refusal(Code.SITES, "A site cannot join a run that has begun.")
+    for name in sorted(set(before.sites) - set(sites)):
+        if not agreement.sites[name].may_be_left_behind:
+            raise Refusal(Code.SITES, f"{name} has not consented to being left behind.")
+
+
+def check_budget(study: Study, policy: Policy, ledger: Ledger, run: Run | None = None) -> None:
+    """The whole study must fit, so that no budget is spent on a run that cannot finish."""
+    epsilon = study.privacy.epsilon
+    spent = sum(other.epsilon or 0 for other in ledger.runs if other is not run)
+    if epsilon is not None and spent + epsilon > policy.epsilon_budget:
+        raise Refusal(
+            Code.BUDGET,
+            f"The study needs epsilon {epsilon:g}, and {spent:.3g} of this site's "
+            f"{policy.epsilon_budget:g} is spent. Ask for a lower privacy.epsilon, or raise "
+            "epsilon_budget in the policy.",
+        )
+
+
+def check_question(
+    question: Question, site: str, study: Study, roster: Roster, policy: Policy
+) -> None:
+    if question.size(study) > MAX_ANSWER_WORDS:
+        raise Refusal(Code.BEYOND_STUDY, f"An answer is over {MAX_ANSWER_WORDS:,} numbers.")
+    if not question.reads_patients:
+        return
+    noisy = isinstance(question, PatientSum) and question.noise is not None
+    if study.privacy.epsilon is not None and not noisy:
+        raise Refusal(Code.NEEDS_PRIVACY)
+
+    shown = set(question.singles_out())
+    if site in shown and not policy.share_own_metrics:
+        raise Refusal(Code.POLICY, "The policy does not share this site's own metrics.")
+    for scope in question.scopes():
+        if not roster.cards[site].holds(scope.modalities):
+            continue
+        # The sites that are shown apart can be subtracted from the rest.
+        cover = len(set(roster.holders(scope.modalities)) - (set() if site in shown else shown))
+        if cover < policy.min_sites:
+            raise Refusal(Code.FLOORS, f"A total would cover {cover} sites: under min_sites.")
+        if scope.patients is not None and scope.patients < policy.min_patients:
+            raise Refusal(
+                Code.FLOORS, f"A total would cover {scope.patients} patients: under min_patients."
+            )

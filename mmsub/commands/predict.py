@@ -1,0 +1,26 @@
+"""`mmsub predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmsub.commands._options import DataOption, ModelArgument, OverwriteOption
+
+
+def register(app: typer.Typer) -> None:
+    @app.command()
+    def predict(
+        model: ModelArgument,
+        data: DataOption,
+        out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+        overwrite: OverwriteOption = False,
+    ) -> None:
+        """Predict subtypes from whichever modalities the data file names."""
+        from mmsub import prediction
+        from mmsub.files import check_outputs, write_csv
+
+        check_outputs([out], overwrite=overwrite)
+        table = prediction.predict(model, data)
+        write_csv(out, table)
+        typer.echo(f"Predicted {(table.predicted != '').sum()} of {len(table)} patients: {out}")

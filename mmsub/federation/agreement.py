@@ -1,0 +1,70 @@
+"""What a hospital approves: a study, and the list of sites that train it."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from pydantic import Field
+
+from mmsub.settings import Settings
+from mmsub.study import Study
+
+MAX_SITES = 1000
+
+
+class SiteCard(Settings):
+    """What a site tells the coordinator and the other sites. All of it is public.
+
+    Attributes:
+        mask_key: Its X25519 public key, in hex.
+        node_key: Its public key for Flower's node authentication. A simulated site has none.
+        min_sites: The fewest sites that a total must cover for this site to contribute.
+        may_be_left_behind: Whether the others may go on without it after it has contributed.
+        shares_own_metrics: Whether it lets its own figures be seen apart from the others'.
+    """
+
+    modalities: tuple[str, ...]
+    mask_key: str = Field(pattern=r"^[0-9a-f]{64}$")
+    node_key: str = ""
+    min_sites: int = Field(ge=1)
+    may_be_left_behind: bool = False
+    shares_own_metrics: bool = False
+
+    def holds(self, modalities: Iterable[str]) -> bool:
+        return all(name in self.modalities for name in modalities)
+
+
+class Agreement(Settings):
+    """One training. `nonce` tells it from other trainings of the same study by the same sites."""
+
+    study: Study
+    sites: dict[str, SiteCard] = Field(min_length=1, max_length=MAX_SITES)
+    nonce: str
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+
+class Roster:
+    """The sites of an agreement that take part in a run."""
+
+    def __init__(self, agreement: Agreement, names: Collection[str] | None = None) -> None:
+        self.cards = {
+            name: agreement.sites[name]
+            for name in sorted(agreement.sites if names is None else names)
+        }
+        self._holders: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def holders(self, modalities: tuple[str, ...]) -> tuple[str, ...]:
+        """The sites that hold every one of `modalities`."""
+        if modalities not in self._holders:
+            self._holders[modalities] = tuple(
+                name for name, card in self.cards.items() if card.holds(modalities)
+            )
+        return self._holders[modalities]
+
+    def objectors(self, modalities: tuple[str, ...]) -> list[str]:
+        """The holders of `modalities` for whom a total over the holders covers too few sites."""
+        holders = self.holders(modalities)
+        return [name for name in holders if self.cards[name].min_sites > len(holders)]

@@ -1,0 +1,134 @@
+"""Typed questions. A site answers each with sums over its patients."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    ValidationInfo,
+)
+
+from mmsub.parcel import Parcel
+from mmsub.types import Arrays, Floats, Mask, Shapes
+
+if TYPE_CHECKING:
+    from mmsub.federation.site import Site
+    from mmsub.study import Study
+
+
+def _by_digest(parcel: Parcel, info: SerializationInfo) -> str:
+    if info.context is not None:
+        info.context[parcel.digest] = parcel
+    return parcel.digest
+
+
+def _from_digest(value: Any, info: ValidationInfo) -> Parcel:
+    return value if isinstance(value, Parcel) else info.context(value)  # type: ignore[misc]
+
+
+# A parcel in a question. It travels once, however many rounds in a row refer to it.
+Attached = Annotated[Parcel, PlainValidator(_from_digest), PlainSerializer(_by_digest)]
+
+# With one held-out split, a patient is in `training` or in `held_out`, never in both.
+Group: TypeAlias = Literal["all", "training", "held_out"]
+
+
+class Scope(NamedTuple):
+    """Whom a total covers: patients who have all of `modalities`.
+
+    `patients` is the size of the smallest group that the totals, or their differences, single
+    out. It is None for plain counts, which come first because they decide the floors.
+    """
+
+    modalities: tuple[str, ...]
+    patients: int | None
+
+
+class Question(BaseModel):
+    """Subclassing registers a question under its class name. Its fields are what is sent."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    kinds: ClassVar[dict[str, type["Question"]]] = {}
+    # False only where the answer is the same whoever the site's patients are.
+    reads_patients: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        known = Question.kinds.setdefault(cls.__name__, cls)
+        if known.__module__ != cls.__module__:
+            raise TypeError(f"{known.__module__} already has a question named {cls.__name__}")
+
+    @abstractmethod
+    def scopes(self) -> list[Scope]:
+        """Whom the totals cover. A site answers if it holds the modalities of any scope."""
+
+    @abstractmethod
+    def shapes(self, study: "Study") -> Shapes:
+        """The arrays of the answer, which both sides know beforehand."""
+
+    @abstractmethod
+    def answer(self, site: "Site") -> Arrays:
+        """Sums over the site's patients. Only the gate calls this."""
+
+    def singles_out(self) -> tuple[str, ...]:
+        """The sites whose own figures the totals show."""
+        return ()
+
+    def size(self, study: "Study") -> int:
+        return sum(math.prod(shape) for shape in self.shapes(study).values())
+
+
+class Noise(BaseModel):
+    """Gaussian noise of `multiplier` times the sensitivity, on a Poisson sample of a group."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    group: Group
+    multiplier: float = Field(gt=0)
+    rate: float = Field(default=1, gt=0, le=1)
+
+
+class PatientSum(Question):
+    """A sum of one row for each patient: the only kind that differential privacy allows.
+
+    With `noise`, the gate picks the patients, cuts each row to the length `sensitivity()`, and
+    adds the noise. Without, the sum is exact and covers all patients.
+    """
+
+    noise: Noise | None = None
+
+    @abstractmethod
+    def sensitivity(self) -> float:
+        """The most that adding or removing one patient can move the answer, in L2 norm."""
+
+    @abstractmethod
+    def rows(self, site: "Site", chosen: Mask) -> Iterator[Floats]:
+        """Blocks with at most one row for each chosen patient of the site's cohort.
+
+        A row is that patient's part of all the arrays of `shapes`, flattened in order. It must
+        depend on no other patient.
+        """
+
+    def answer(self, site: "Site") -> Arrays:
+        total = np.zeros(self.size(site.study))
+        for block in self.rows(site, site.members("all")):
+            total += block.sum(axis=0)
+        return unflatten(total, self.shapes(site.study))
+
+
+def unflatten(flat: Floats, shapes: Shapes) -> Arrays:
+    arrays, start = {}, 0
+    for name, shape in shapes.items():
+        stop = start + math.prod(shape)
+        arrays[name] = flat[start:stop].reshape(shape)
+        start = stop
+    return arrays

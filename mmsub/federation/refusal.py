@@ -1,0 +1,53 @@
+"""Why a site did not answer. The coordinator gets a code and its fixed text, and nothing else."""
+
+from enum import IntEnum
+
+from mmsub.errors import MmsubError
+
+
+class Code(IntEnum):
+    # Flower uses the small numbers.
+    FAILED = 100
+    VERSION = 101
+    NOT_APPROVED = 102
+    POLICY = 103
+    SITES = 104
+    FLOORS = 105
+    NEEDS_PRIVACY = 106
+    BUDGET = 107
+    ALREADY_ANSWERED = 108
+    DATA_CHANGED = 109
+    BEYOND_STUDY = 110
+    MALFORMED = 111
+    OUT_OF_RANGE = 112
+    MISSING_PARCEL = 113
+
+    @property
+    def text(self) -> str:
+        return _TEXTS[self]
+
+
+_TEXTS = {
+    Code.FAILED: "It could not compute its answer. Its own log has the cause.",
+    Code.VERSION: "It runs another version of mmsub. Install the same version everywhere.",
+    Code.NOT_APPROVED: "It has not approved this study and list of sites. Ask it to approve them.",
+    Code.POLICY: "The study breaks its policy. Its own log names the rule.",
+    Code.SITES: "Its approval does not allow this set of sites. Wait for the missing ones.",
+    Code.FLOORS: "A total would cover fewer sites or patients than its policy allows.",
+    Code.NEEDS_PRIVACY: "The question has no differential privacy, which the study promised.",
+    Code.BUDGET: "Its privacy budget is spent. Only the site can raise it.",
+    Code.ALREADY_ANSWERED: "It has answered this round, and not to this question. Start a new run.",
+    Code.DATA_CHANGED: "Its data changed in mid-run. Restore the data, or start a new run.",
+    Code.BEYOND_STUDY: "The question goes beyond the folds or the rounds of the approved study.",
+    Code.MALFORMED: "It could not read the question.",
+    Code.OUT_OF_RANGE: "Its answer was not finite, or too large to sum. It should check its data.",
+    Code.MISSING_PARCEL: "It no longer holds arrays that an earlier round sent.",
+}
+
+
+class Refusal(MmsubError):
+    """`detail` is for the site's own log."""
+
+    def __init__(self, code: Code, detail: str = "") -> None:
+        super().__init__(detail or code.text)
+        self.code = code

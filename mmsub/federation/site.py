@@ -1,0 +1,64 @@
+"""What a question can see at a site."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mmsub.cohort import Cohort
+from mmsub.federation.question import Group
+from mmsub.folds import HELD_OUT_FOLD, inner_folds
+from mmsub.inputs import Inputs
+from mmsub.study import Study
+from mmsub.types import Integers, Mask
+
+Value = TypeVar("Value")
+
+
+class Site:
+    """One hospital's patients, under the study that it approved.
+
+    Folds and seeds come from that study, so no question can choose others.
+
+    Args:
+        folder: Where results that stay at the site are written. With None, none are.
+    """
+
+    def __init__(
+        self, name: str, study: Study, cohort: Cohort, *, folder: Path | None = None
+    ) -> None:
+        self.name = name
+        self.study = study
+        self.cohort = cohort
+        self.folder = folder
+        self._this_round: dict[Hashable, Any] = {}
+        self._last_round: dict[Hashable, Any] = {}
+
+    @cached_property
+    def folds(self) -> Integers:
+        return inner_folds(self.cohort.patients, self.study)
+
+    def members(self, group: Group) -> Mask:
+        if group == "all":
+            return np.ones(len(self.cohort), dtype=bool)
+        return (self.folds == HELD_OUT_FOLD) == (group == "held_out")
+
+    def inputs(self, modality: str) -> Inputs:
+        return self.cohort.inputs[modality]
+
+    def labels_of(self, modality: str) -> Integers:
+        return self.cohort.labels[self.cohort.rows[modality]]
+
+    def folds_of(self, modality: str) -> Integers:
+        return self.folds[self.cohort.rows[modality]]
+
+    def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Keep a value for as long as every round asks for it. A restart forgets it."""
+        if key not in self._this_round:
+            self._this_round[key] = self._last_round.pop(key) if key in self._last_round else make()
+        return self._this_round[key]
+
+    def end_round(self) -> None:
+        self._last_round, self._this_round = self._this_round, {}

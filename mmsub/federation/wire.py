@@ -1,0 +1,125 @@
+"""Rounds and replies as lists of bytes, for any transport to carry.
+
+A round is a JSON header, then for each new parcel its label and its arrays. A reply is a JSON
+header, then the words of each answer.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from mmsub._version import __version__
+from mmsub.federation.agreement import Roster
+from mmsub.federation.question import Question
+from mmsub.parcel import Parcel
+
+Frames: TypeAlias = list[bytes]
+
+MAX_HEADER_BYTES = 16 << 20
+MAX_QUESTIONS = 256
+
+
+class Asked(BaseModel):
+    """A question on the wire. A site reads `fields` only if it holds what the question covers."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    kind: str
+    covers: list[tuple[str, ...]]
+    fields: dict[str, Any]
+
+    def participants(self, roster: Roster) -> Sequence[str]:
+        if len(self.covers) == 1:
+            return roster.holders(self.covers[0])
+        return sorted({name for cover in self.covers for name in roster.holders(cover)})
+
+
+class Header(BaseModel):
+    """The same for every site. One without questions is a roll call, and has no number."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    version: str
+    agreement: str
+    sites: list[str]
+    number: int = Field(default=0, ge=0)
+    stage: str = Field(default="", pattern=r"^[a-z ]{0,40}$")
+    questions: list[Asked] = Field(default_factory=list, max_length=MAX_QUESTIONS)
+
+
+class ReplyHeader(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    site: str
+    round_digest: str
+
+
+class Round:
+    """The coordinator's side of one round trip."""
+
+    def __init__(
+        self,
+        questions: Sequence[Question],
+        *,
+        agreement: str,
+        roster: Roster,
+        number: int = 0,
+        stage: str = "",
+    ) -> None:
+        asked = []
+        self.participants: list[Sequence[str]] = []
+        self.parcels: dict[str, dict[str, Parcel]] = {name: {} for name in roster.cards}
+        for question in questions:
+            parcels: dict[str, Parcel] = {}
+            fields = question.model_dump(mode="json", context=parcels)
+            covers = [scope.modalities for scope in question.scopes()]
+            asked.append(Asked(kind=type(question).__name__, covers=covers, fields=fields))
+            self.participants.append(asked[-1].participants(roster))
+            for name in self.participants[-1]:
+                self.parcels[name].update(parcels)
+        header = Header(
+            version=__version__,
+            agreement=agreement,
+            sites=list(roster.cards),
+            number=number,
+            stage=stage,
+            questions=asked,
+        )
+        self.header = header.model_dump_json().encode()
+        self.digest = header_digest(self.header)
+        self._packed: dict[str, Frames] = {}
+
+    def frames(self, site: str, *, held: Collection[str] = ()) -> Frames:
+        """What to send to `site`, which still holds the parcels with the digests `held`."""
+        frames = [self.header]
+        for digest, parcel in self.parcels[site].items():
+            if digest not in held:
+                if digest not in self._packed:
+                    arrays = (array.tobytes() for array in parcel.arrays.values())
+                    self._packed[digest] = [parcel.label.encode(), *arrays]
+                frames += self._packed[digest]
+        return frames
+
+
+def header_digest(header: bytes) -> str:
+    """Stands for the whole round, because the header holds the digest of each parcel."""
+    return hashlib.sha256(header).hexdigest()
+
+
+def unpack_parcels(frames: Frames) -> Mapping[str, Parcel]:
+    """The parcels after a round's header, by a digest that is computed here and not taken on trust."""
+    remaining: Iterator[bytes] = iter(frames[1:])
+    parcels = {}
+    for frame in remaining:
+        label = json.loads(frame)
+        arrays = {
+            name: np.frombuffer(next(remaining), dtype).reshape(shape)
+            for name, (dtype, shape) in label["arrays"].items()
+        }
+        parcel = Parcel(arrays, label["meta"])
+        parcels[parcel.digest] = parcel
+    return parcels

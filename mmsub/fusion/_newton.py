@@ -1,0 +1,125 @@
+"""Fitting the weighted-logits fusion by Newton's method, on totals of held-out patients."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmsub.errors import MmsubError
+from mmsub.federation.question import Attached, Question, Scope
+from mmsub.federation.steps import Steps, ask
+from mmsub.fusion._terms import SHARED, starting_weights, terms
+from mmsub.outputs import combination_members, combination_names, held_out_at
+from mmsub.parcel import Parcel
+from mmsub.probabilities import log_softmax
+from mmsub.training import Training
+from mmsub.types import Arrays, Floats, Shapes
+
+if TYPE_CHECKING:
+    from mmsub.federation.site import Site
+    from mmsub.study import Study
+
+MAX_ROUNDS = 40
+# Past five modalities, only the single ones and the commonest combinations get their own weights.
+_MOST_COMBINATIONS = 31
+# Newton's method converges quadratically, so the step after this decrement is as good as exact.
+_TOLERANCE = 1e-2
+
+
+class FusionGradients(Question):
+    """Loss, gradient and Hessian for each combination, on the patients who have at least it."""
+
+    held_out: dict[str, Attached]
+    bias: bool
+    combinations: tuple[int, ...]
+    patients: tuple[int, ...]
+    fusion: Attached
+
+    def scopes(self) -> list[Scope]:
+        return [
+            Scope(combination_names(combination, tuple(self.held_out)), patients)
+            for combination, patients in zip(self.combinations, self.patients, strict=True)
+        ]
+
+    def shapes(self, study: "Study") -> Shapes:
+        count, size = len(self.combinations), self.fusion["weights"][0].size
+        return {"loss": (count,), "gradient": (count, size), "hessian": (count, size, size)}
+
+    def answer(self, site: "Site") -> Arrays:
+        held_out = held_out_at(site, self.held_out)
+        values = terms(held_out.outputs, bias=self.bias)
+        weights, combinations = self.fusion["weights"], np.array(self.combinations)
+        count, rows, classes = weights.shape
+        used = held_out.outputs.combinations & combinations[:, None] == combinations[:, None]
+        # The shared weights see all that a patient has, and every combination sees the bias.
+        seen = combination_members(np.where(combinations == SHARED, -1, combinations), rows)
+        seen[:, -1] = True
+        values = values * seen[:, None, :, None]
+
+        log_probabilities = log_softmax(np.einsum("knrc,krc->knc", values, weights))
+        probabilities = np.exp(log_probabilities) * used[..., None]
+        targets = np.eye(classes)[held_out.labels] * used[..., None]
+        expected = (values * probabilities[:, :, None]).reshape(count, -1, rows * classes)
+        flat = values.reshape(expected.shape)
+        same_class = np.tile(np.eye(classes), (rows, rows))
+        return {
+            "loss": -(log_probabilities * targets).sum(axis=(1, 2)),
+            "gradient": np.einsum("knrc,knc->krc", values, probabilities - targets).reshape(
+                count, -1
+            ),
+            "hessian": expected.mT @ flat * same_class - expected.mT @ expected,
+        }
+
+
+def fit_exactly(
+    held_out: Mapping[str, Parcel], training: Training, *, bias: bool, penalty: float, shrink: float
+) -> Steps[Parcel]:
+    """The shared weights are pulled to their start, and each combination's to the shared ones."""
+    combinations = (SHARED, *_own_combinations(training))
+    patients = tuple(training.inventory.held_out_with(number) for number in combinations)
+    start = starting_weights(training, bias=bias)
+    ridge = np.array([penalty] + [shrink] * (len(combinations) - 1))[:, None]
+    best = trial = np.tile(start.ravel(), (len(combinations), 1))
+    known: Arrays = {}
+    step = np.ones((len(combinations), 1))
+
+    def anchors(weights: Floats) -> Floats:
+        return np.vstack([start.ravel(), np.tile(weights[0], (len(weights) - 1, 1))])
+
+    for _ in range(MAX_ROUNDS):
+        total = yield from ask(
+            FusionGradients(
+                held_out=dict(held_out),
+                bias=bias,
+                combinations=combinations,
+                patients=patients,
+                fusion=Parcel({"weights": trial.reshape(-1, *start.shape)}),
+            )
+        )
+        known = known or total
+        anchor = anchors(trial)
+        rise = total["loss"] - known["loss"]
+        rise += (ridge * ((trial - anchor) ** 2 - (best - anchor) ** 2)).sum(axis=1) / 2
+        taken = rise <= 1e-6
+        for name, values in known.items():
+            values[taken] = total[name][taken]
+        best = np.where(taken[:, None], trial, best)
+        step = np.where(taken[:, None], 1, step / 2)
+
+        hessian = known["hessian"] + ridge[..., None] * np.eye(start.size)
+        trial = best
+        # The second pass aims each combination at where the first moved the shared weights.
+        for _ in range(2):
+            gradient = known["gradient"] + ridge * (best - anchors(trial))
+            direction = np.linalg.solve(hessian, gradient[..., None])[..., 0]
+            trial = best - step * direction
+        if (np.vecdot(gradient, direction) < _TOLERANCE).all():
+            weights = trial.reshape(-1, *start.shape)
+            return Parcel({"combinations": np.array(combinations), "weights": weights})
+    raise MmsubError(f"The fusion did not converge in {MAX_ROUNDS} rounds. Raise fusion.penalty.")
+
+
+def _own_combinations(training: Training) -> list[int]:
+    counts = training.inventory.held_out_combinations
+    ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
+    return sorted([n for n in ranked if training.may_single_out(n)][:_MOST_COMBINATIONS])

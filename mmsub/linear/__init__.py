@@ -1,0 +1,1 @@
+"""The default recipe: penalised multinomial models on compact features, from sums."""

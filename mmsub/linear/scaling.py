@@ -1,0 +1,29 @@
+"""Study-wide z-scores, and filling of missing values."""
+
+import numpy as np
+
+from mmsub.parcel import Parcel
+from mmsub.types import Floats
+
+
+def standardise(scaling: Parcel, features: Floats) -> Floats:
+    """Z-scores of the features that are kept. Missing values stay NaN."""
+    return (features[:, scaling["kept"]] - scaling["mean"]) / scaling["scale"]
+
+
+def prepare(scaling: Parcel, features: Floats) -> Floats:
+    """Z-scores with nothing missing.
+
+    A missing value becomes its mean given the patient's other values. Where the floors allowed no
+    Gram matrix there is no `precision`, and it becomes the plain mean.
+    """
+    scores = standardise(scaling, features)
+    missing = np.isnan(scores)
+    scores[missing] = 0
+    if "precision" in scaling:
+        precision = scaling["precision"]
+        for row in np.flatnonzero(missing.any(axis=1)):
+            gaps = np.flatnonzero(missing[row])
+            links = precision[gaps]
+            scores[row, gaps] = -np.linalg.solve(links[:, gaps], links @ scores[row])
+    return scores

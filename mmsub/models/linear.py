@@ -1,0 +1,59 @@
+"""A penalised multinomial model on a modality's compact features."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from mmsub.federation.steps import Steps
+from mmsub.inputs import Inputs
+from mmsub.linear.scaling import prepare
+from mmsub.linear.solve import solve
+from mmsub.models import Model, Trained
+from mmsub.parcel import Parcel
+from mmsub.training import Training
+from mmsub.types import Floats, Integers
+
+if TYPE_CHECKING:
+    from mmsub.study import Study
+
+_STATISTICS_ROUNDS = 3
+
+
+class Linear(Model):
+    """Its `weights` are features by classes, with the intercept in the last row.
+
+    Attributes:
+        penalties: Candidates for the ridge penalty on the summed log-loss, per feature.
+    """
+
+    cross_fitted = True
+
+    penalties: tuple[PositiveFloat, ...] = Field(
+        default=(0.03, 0.1, 0.3, 1, 3, 10), min_length=1, max_length=32
+    )
+    max_rounds: int = Field(default=200, ge=1)
+
+    def train(self, modality: str, training: Training) -> Steps[Trained]:
+        return solve(modality, training, penalties=self.penalties, max_rounds=self.max_rounds)
+
+    def logits(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
+        return (
+            self.represent(fitted, inputs, study) @ fitted["weights"][:-1] + fitted["weights"][-1]
+        )
+
+    def represent(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
+        return prepare(fitted, inputs.features)
+
+    def held_out_logits(
+        self, held_out: Parcel, inputs: Inputs, folds: Integers, study: "Study"
+    ) -> Floats:
+        weights = held_out["weights"]
+        by_fold = self.represent(held_out, inputs, study) @ weights[:, :-1] + weights[:, -1:]
+        return by_fold[folds, np.arange(len(inputs))]
+
+    def most_rounds(self) -> int:
+        return _STATISTICS_ROUNDS + self.max_rounds
+
+
+PLUGIN = Linear

@@ -1,0 +1,49 @@
+"""Predicting from whichever modalities each patient has."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mmsub.cohort import Cohort
+from mmsub.data import DataLike
+from mmsub.model_folder import FusedModel, load_model
+from mmsub.outputs import Outputs, combination_names
+from mmsub.probabilities import softmax
+from mmsub.readers.cohort import read_cohort
+
+
+def predict(model: FusedModel | Path | str, data: DataLike) -> pd.DataFrame:
+    """One row for each patient in the data file's files. Labels are not needed."""
+    if not isinstance(model, FusedModel):
+        model = load_model(model)
+    cohort = read_cohort(model.study, data, for_training=False)
+    return prediction_table(model, cohort, model.outputs(cohort))
+
+
+def prediction_table(model: FusedModel, cohort: Cohort, outputs: Outputs) -> pd.DataFrame:
+    classes = np.array(model.study.classes, dtype=object)
+    usable = outputs.present.any(axis=1)
+    probabilities = np.full((len(cohort), len(classes)), np.nan)
+    if usable.any():
+        probabilities[usable] = softmax(model.logits(outputs.take(usable)))
+    return pd.DataFrame(
+        {
+            "patient_id": [cohort.written_ids.get(p, p) for p in cohort.patients],
+            "predicted": np.where(usable, classes[probabilities.argmax(axis=1)], ""),
+            **{f"p_{name}": column for name, column in zip(classes, probabilities.T, strict=True)},
+            "modalities": [
+                "+".join(combination_names(combination, outputs.modalities))
+                for combination in outputs.combinations
+            ],
+            "reason": [
+                _reason(cohort, patient, usable=has_any)
+                for patient, has_any in zip(cohort.patients, usable, strict=True)
+            ],
+        }
+    )
+
+
+def _reason(cohort: Cohort, patient: str, *, usable: bool) -> str:
+    reasons = "; ".join(f"{name}: {why}" for name, why in cohort.reasons.get(patient, {}).items())
+    return reasons or ("" if usable else "has none of the model's modalities")

@@ -1,0 +1,84 @@
+"""A Flower Grid in one process. Every message passes through Flower's serialisation."""
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.message_pb2 import Message as ProtoMessage
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+
+from mmsub_server.flower_internals import assume_server_identity
+
+RUN_ID = 1
+
+
+class LocalGrid(Grid):
+    """Runs each node's ClientApp when its reply is pulled, so one reply is in memory at a time.
+
+    Args:
+        wiretap: Called with the bytes of every message.
+    """
+
+    def __init__(
+        self, apps: Mapping[int, ClientApp], *, wiretap: Callable[[bytes], None] | None = None
+    ) -> None:
+        assume_server_identity(RUN_ID)
+        self._apps = apps
+        self._contexts = {node: Context(RUN_ID, node, {}, RecordDict(), {}) for node in apps}
+        self._wiretap = wiretap
+        self._run = Run.create_empty(RUN_ID)
+        self._waiting: dict[str, Message] = {}
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._apps)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        # Content that goes to many nodes is serialised once.
+        carried: dict[int, RecordDict] = {}
+        message_ids = []
+        for message in list(messages):
+            # Flower's own grids set the ID in this way: it has no setter.
+            message.metadata.__dict__["_message_id"] = message_id = uuid.uuid4().hex
+            if id(message.content) not in carried:
+                carried[id(message.content)] = self._carry(message).content
+            content = carried[id(message.content)]
+            self._waiting[message_id] = Message(content=content, metadata=message.metadata)
+            message_ids.append(message_id)
+        return message_ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        for message_id in message_ids:
+            message = self._waiting.pop(message_id)
+            node = message.metadata.dst_node_id
+            yield self._carry(self._apps[node](message, self._contexts[node]))
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def _carry(self, message: Message) -> Message:
+        serialised = message_to_proto(message).SerializeToString()
+        if self._wiretap:
+            self._wiretap(serialised)
+        return message_from_proto(ProtoMessage.FromString(serialised))
