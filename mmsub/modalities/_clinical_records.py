@@ -1,0 +1,112 @@
+"""Finding the study's fields among a site's columns, and reading each patient's record."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+
+from mmsub.errors import MmsubError
+from mmsub.modalities._clinical_fields import ClinicalField, ClinicalSource, SiteField
+from mmsub.modalities._clinical_values import ValueReader
+from mmsub.progress import log
+from mmsub.readers.reading import Reading
+from mmsub.readers.records import Records
+from mmsub.readers.spelling import heading_key, some
+from mmsub.settings import unknown_name
+
+_REMARK = re.compile(r"\s*[(\[].*|[ _.]+(in[ _.]+)?(days|weeks|months|years|yrs)$", re.IGNORECASE)
+
+
+def read_records(
+    fields: Mapping[str, ClinicalField], source: ClinicalSource, reading: Reading
+) -> dict[str, dict[str, str | float]]:
+    """Each wanted patient's values, by field. A missing value is absent."""
+    for name in (*source.fields, *source.not_recorded):
+        if name not in fields:
+            reading.problems.add(
+                f"modalities.{reading.name} in the data file: "
+                + unknown_name("field", name, list(fields))
+            )
+    sites = {name: source.fields.get(name, SiteField()) for name in fields}
+    headings = {
+        name: _headings(name, field, sites[name])
+        for name, field in fields.items()
+        if name not in source.not_recorded
+    }
+    tables = Records(source, reading, [h for known in headings.values() for h in known])
+    records: dict[str, dict[str, str | float]] = {patient: {} for patient in tables.patients}
+    absent: dict[str, list[str]] = {}
+    used: set[str] = set()
+    for name, known in headings.items():
+        with reading.problems.caught():
+            columns = tables.require(known[0]) if sites[name].column else tables.find(known)
+            if not columns:
+                absent[name] = known
+                continue
+            used.update(column.heading for column in columns)
+            read_value = ValueReader(name, fields[name], sites[name], columns, source.decimal)
+            values = tables.merge(columns, read_value)
+            for patient, value in values.items():
+                records[patient][name] = value
+            reading.count(f"patients without {name}", len(records) - len(values))
+    if len(absent) == len(headings):
+        raise MmsubError(
+            f"{tables.origin} has none of the study's fields ({some(fields, 20)}). Its headings "
+            f"are {some(tables.headings, 12)}. Map them in the data file, as "
+            f"`fields: {{{next(iter(fields))}: {{column: HEADING}}}}`."
+        )
+    if absent:
+        unused = [heading for heading in tables.headings if heading not in used]
+        _report_absent(absent, unused, source, tables.origin, reading)
+    return records
+
+
+def _headings(name: str, field: ClinicalField, site: SiteField) -> list[str]:
+    if site.column:
+        return [site.column]
+    plain = [*field.headings, name]
+    unit = site.unit or field.unit
+    return plain + [f"{h} {word}{unit}" for h in plain for word in ("", "in ") if unit]
+
+
+def _report_absent(
+    absent: Mapping[str, Sequence[str]],
+    unused: Sequence[str],
+    source: ClinicalSource,
+    origin: str,
+    reading: Reading,
+) -> None:
+    """A new patient's table may lack fields, but a misspelt heading must not pass for that."""
+    under = f"under modalities.{reading.name} in the data file"
+    lacking = []
+    for name, known in absent.items():
+        similar = next((h for h in unused if any(_resembles(h, own) for own in known)), None)
+        if similar is None:
+            lacking.append(name)
+        else:
+            reading.problems.add(
+                f"{origin} has no column for {name}, but has {similar!r}. If that is it, add "
+                f"`fields: {{{name}: {{column: {similar!r}}}}}` {under}. If not, add {name} to "
+                "`not_recorded` there."
+            )
+    if lacking and reading.for_training:
+        expected = ", ".join(f"{name} ({absent[name][0]!r})" for name in lacking)
+        reading.problems.add(
+            f"{origin} has no column for {expected}. Name a column {under}, as "
+            f"`fields: {{{lacking[0]}: {{column: HEADING}}}}`. If your site does not record them, "
+            f"add there: `not_recorded: [{', '.join([*source.not_recorded, *lacking])}]`"
+        )
+    elif lacking:
+        log.warning(
+            "%s has no column for %s. Predicting from the other fields.", origin, ", ".join(lacking)
+        )
+
+
+def _resembles(heading: str, known: str) -> bool:
+    """True for a slip of a letter or two, or a remark such as "(days)"."""
+    one, other = heading_key(_REMARK.sub("", heading)), heading_key(known)
+    longest = max(len(one), len(other))
+    slips = 0 if longest < 3 else 1 if longest < 9 else 2
+    if not one or abs(len(one) - len(other)) > slips:
+        return False
+    blocks = difflib.SequenceMatcher(None, one, other).get_matching_blocks()
+    return longest - sum(block.size for block in blocks) <= slips

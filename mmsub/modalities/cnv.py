@@ -1,0 +1,80 @@
+"""Copy number per gene."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from mmsub.data import Texts
+from mmsub.errors import MmsubError
+from mmsub.inputs import Inputs
+from mmsub.modalities import Modality, _cnv_features
+from mmsub.modalities._cnv_scale import CnvSource
+from mmsub.modalities._genes import UNKNOWN_GENE, UNMEASURED, gene_table
+from mmsub.types import Floats
+
+if TYPE_CHECKING:
+    from mmsub.readers.reading import Reading
+
+__all__ = ["PLUGIN", "UNMEASURED", "Cnv", "CnvSource"]
+
+
+class Cnv(Modality):
+    """Calls from -2 to 2. `details` holds each patient's int8 calls for `gene_symbols()`.
+
+    Attributes:
+        genes: Driver genes, which get features of their own.
+        min_coverage: The share of the gene table that a patient's calls must cover.
+    """
+
+    source_type = CnvSource
+    models = ("linear", "snn", "mlp")
+
+    genes: Texts = Field(default=(), max_length=2000)
+    min_coverage: float = Field(default=0.5, gt=0, le=1)
+
+    @field_validator("genes")
+    @classmethod
+    def _known_genes(cls, genes: tuple[str, ...]) -> tuple[str, ...]:
+        found = [gene_table().find(gene) for gene in genes]
+        if unknown := [gene for gene, at in zip(genes, found, strict=True) if at == UNKNOWN_GENE]:
+            raise ValueError(
+                f"Unknown genes: {', '.join(unknown)}. Use the symbols of protein-coding genes."
+            )
+        if len(set(found)) < len(found):
+            raise ValueError("A gene is named twice. Remove one.")
+        return genes
+
+    @staticmethod
+    def gene_symbols() -> list[str]:
+        """The gene of each call in `details`. A call that was not measured is `UNMEASURED`."""
+        return list(gene_table().symbols)
+
+    def feature_names(self) -> list[str]:
+        return list(_cnv_features.ranges(self.genes))
+
+    def feature_ranges(self) -> Floats:
+        return np.array(list(_cnv_features.ranges(self.genes).values()), dtype=np.float64)
+
+    def read(self, source: CnvSource, reading: "Reading") -> Inputs:
+        from mmsub.modalities._cnv_calls import patient_calls
+        from mmsub.modalities._cnv_layouts import read_calls
+
+        found = read_calls(source, reading)
+        patients, calls = patient_calls(found, reading)
+        coverage = np.array([np.count_nonzero(row != UNMEASURED) / len(row) for row in calls])
+        covered = coverage >= self.min_coverage
+        if patients and not covered.any():
+            raise MmsubError(
+                f"{found.origin} covers at most {coverage.max():.1%} of the protein-coding genes "
+                f"for any patient, and the study needs {self.min_coverage:.0%}. Give calls for the "
+                "whole genome, 0s included, with genes named by symbol, Entrez ID or Ensembl ID."
+            )
+        for row in np.flatnonzero(~covered):
+            reading.unusable(patients[row], f"under {self.min_coverage:.0%} of genes measured")
+        features = _cnv_features.features(calls, self.genes)
+        inputs = Inputs(patients, features, self.feature_names(), details=list(calls))
+        return inputs.take(np.flatnonzero(covered))
+
+
+PLUGIN = Cnv

@@ -1,0 +1,1 @@
+"""The one path by which a site's files are read. `tables.read_table` opens any user's table."""

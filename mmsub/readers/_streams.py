@@ -1,0 +1,108 @@
+"""Any table file as a stream of UTF-8 text, within the limits on size."""
+
+import codecs
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from io import BufferedReader
+from itertools import chain
+from pathlib import Path
+
+from mmsub.errors import MmsubError
+from mmsub.readers import _typed
+
+CHUNK_BYTES = 4 << 20
+# Real copy-number calls shrink about 100 times. Deflate cannot pass 1,032.
+MAX_EXPANSION = 400
+_DEFLATE_MAX_EXPANSION = 1032
+_ANY_EXPANSION_BYTES = 32 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+_NOT_TABLES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the table. Run `git lfs pull`.",
+    b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook. Save it as .xlsx or CSV.",
+    b"%PDF": "a PDF. Export the table as CSV.",
+    b"<!doctype": "a web page, not a table. Download the file again.",
+    b"<html": "a web page, not a table. Download the file again.",
+    b"\x89HDF": "an HDF5 file. Export the table as CSV or Parquet.",
+    b"\xfd7zXZ": "compressed with xz. Unpack it.",
+    b"BZh9": "compressed with bzip2. Unpack it.",
+}
+
+
+def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[bytes]:
+    """Delimited text, whatever the format. The first bytes tell the format, not the name."""
+    try:
+        with path.open("rb") as file:
+            start = file.peek(64)
+            for magic, what in _NOT_TABLES.items():
+                if start.lower().startswith(magic.lower()):
+                    raise MmsubError(f"{path} is {what}")
+            if start.startswith(b"PK\x03\x04"):
+                chunks = _typed.workbook_chunks(file, path, sheet=sheet, max_bytes=max_bytes)
+            elif sheet is not None:
+                raise MmsubError(f"{path} is not a workbook. Remove `sheet` from the data file.")
+            elif start.startswith(b"PAR1"):
+                chunks = _typed.parquet_chunks(path, max_bytes=max_bytes)
+            elif start.startswith(b"\x1f\x8b"):
+                chunks = _as_utf8(_unpacked(file, path, max_bytes), path)
+            else:
+                _typed.check_size(os.fstat(file.fileno()).st_size, max_bytes, path)
+                chunks = _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""), path)
+            total = 0
+            for chunk in chunks:
+                total += len(chunk)
+                _typed.check_size(total, max_bytes, path)
+                yield chunk
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise MmsubError(f"{path} is a cut-off or damaged gzip file. Copy it again.") from None
+    except OSError as error:
+        raise MmsubError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path."
+        ) from None
+
+
+def _unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes]:
+    # A whole gzip file ends with its unpacked size. A cut-off one ends with any four bytes.
+    packed = file.seek(-4, os.SEEK_END)
+    stated = int.from_bytes(file.read(), "little")
+    if max_bytes < stated <= packed * _DEFLATE_MAX_EXPANSION:
+        raise MmsubError(
+            f"{path} expands past the limit of {max_bytes >> 20:,} MB, or is cut off. "
+            "Check it with `gzip -t`, and keep only the rows and columns that the study needs."
+        )
+    file.seek(0)
+    with gzip.open(file) as unpacked:
+        while chunk := unpacked.read(CHUNK_BYTES):
+            if unpacked.tell() > max(_ANY_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
+                raise MmsubError(
+                    f"{path} expands past the limit of {MAX_EXPANSION} times its size. "
+                    "If it really is a table, unpack it."
+                )
+            yield chunk
+
+
+def _as_utf8(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
+    from charset_normalizer import from_bytes
+
+    first = next(chunks, b"")
+    # A full chunk may end inside a character.
+    sample = first if len(first) < CHUNK_BYTES else first[: first.rfind(b"\n") + 2 & ~1]
+    text = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=10).best()
+    not_text = MmsubError(
+        f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor Excel or Parquet. "
+        "Unpack it if it is an archive, or save it as UTF-8 CSV."
+    )
+    if text is None:
+        raise not_text
+    decoder = codecs.getincrementaldecoder(text.encoding)()
+    try:
+        for chunk in chain([first], chunks):
+            chunk = decoder.decode(chunk).removeprefix("\ufeff").encode()
+            if b"\0" in chunk:
+                raise not_text
+            yield chunk
+        decoder.decode(b"", final=True)
+    except UnicodeError:
+        raise not_text from None
