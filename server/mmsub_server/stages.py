@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mmsub.assessment import Delivery
 from mmsub.errors import MmsubError, Problems
 from mmsub.federation.agreement import Roster
-from mmsub.federation.steps import together
+from mmsub.federation.steps import ask, together
 from mmsub.inventory import Inventory, take_inventory
 from mmsub.model_folder import FusedModel
 from mmsub.models import Trained
@@ -45,6 +46,7 @@ def train(federation: Federation, *, earlier: Earlier | None = None) -> Outcome:
     fusion = federation.run("fusion", study.fusion.train(held_out, training))
     finals = {name: model.final for name, model in models.items()}
     model = FusedModel(study, inventory.layouts, finals, fusion)
+    federation.run("delivery", ask(Delivery.of(model)))
 
     record = {
         "study": study.name,
