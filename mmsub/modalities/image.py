@@ -1,56 +1,70 @@
 """Slides as bags of encoded patches."""
 
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmsub.data import DataPath
-from mmsub.errors import MmsubError
 from mmsub.inputs import Inputs
 from mmsub.modalities import Modality
-from mmsub.settings import Settings
+from mmsub.slides.settings import PatchSettings
+from mmsub.slides.sources import SlideSource
 
 if TYPE_CHECKING:
     from mmsub.readers.reading import Reading
+    from mmsub.slides.feature_files import FeatureSum
 
 
-class ImageSource(Settings):
-    features: DataPath
+class ImageSource(SlideSource):
+    ready_key = "features"
+
+    features: DataPath | None = None
 
 
-class Image(Modality):
+class Image(PatchSettings, Modality):
     """The compact features are the mean over a patient's patches."""
 
     source_type = ImageSource
     models = ("linear", "mlp", "patches", "attention", "backbone")
 
     def read(self, source: ImageSource, reading: "Reading") -> Inputs:
-        from mmsub.slides.bags import Bag, SlideFeatures
-        from mmsub.slides.feature_files import sum_features
+        from mmsub.slides.bags import Bag
+        from mmsub.slides.feature_files import load_features, sum_features
+        from mmsub.slides.stored import StoredSlides
 
-        paths = sorted(source.features.rglob("[!.]*.h5"))
-        if not paths:
-            raise MmsubError(f"{source.features} holds no .h5 files. Check the path.")
-        totals: dict = {}
-        slides: dict = {}
-        layouts = {}
-        for path in paths:
-            patient = reading.patient_of(path.stem)
-            if patient is None:
-                continue
-            found = sum_features(path)
-            layouts[json.dumps(found.layout, sort_keys=True)] = path.name
-            if len(layouts) > 1:
-                raise MmsubError(f"{source.features} mixes encoders: {layouts}. Keep one.")
-            totals[patient] = totals.get(patient, 0) + found.total
-            slides.setdefault(patient, []).append(SlideFeatures(path.stem, path, found.patches))
-        bags = [Bag(tuple(parts)) for parts in slides.values()]
-        means = np.array(
-            [total / len(bag) for total, bag in zip(totals.values(), bags, strict=True)]
+        stored = StoredSlides(source, PatchSettings.of(self), reading, sum_features)
+        patients, means, bags = [], [], []
+        for patient, usable in stored:
+            counts = self._patches_taken([found for _, found in usable])
+            total = sum(
+                found.total
+                if count == found.patches
+                else load_features(slide.path)[:count].sum(axis=0, dtype=float)
+                for (slide, found), count in zip(usable, counts, strict=True)
+            )
+            patients.append(patient)
+            means.append(total / sum(counts))
+            bags.append(Bag(tuple(slide for slide, _ in usable), counts, source.weights))
+        width = json.loads(stored.layout)["width"] if patients else 0
+        names = [f"{reading.name or 'image'} feature {number}" for number in range(width)]
+        features = np.reshape(means, (len(patients), width))
+        return Inputs(patients, features, names, stored.layout, bags)
+
+    def _patches_taken(self, slides: Sequence["FeatureSum"]) -> tuple[int, ...]:
+        """How many patches each slide gives: all of another tool's, or the patient's richest."""
+        shares = [slide.tissue for slide in slides if slide.tissue is not None]
+        if not shares:
+            return tuple(slide.patches for slide in slides)
+        # In a tie, the slides take turns.
+        ranked = sorted(
+            (-percent, turn, slide)
+            for slide, tissue in enumerate(shares)
+            for turn, percent in enumerate(np.round(tissue, 2).tolist())
         )
-        names = [f"image feature {number}" for number in range(means.shape[-1])]
-        return Inputs(list(totals), means, names, next(iter(layouts), ""), bags)
+        chosen = [slide for *_, slide in ranked[: self.patches_per_patient]]
+        return tuple(np.bincount(chosen, minlength=len(slides)).tolist())
 
 
 PLUGIN = Image

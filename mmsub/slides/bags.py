@@ -1,52 +1,75 @@
-"""A patient's patches, loaded on demand."""
+"""A patient's patches and graphs, loaded on demand."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmsub.slides.feature_files import load_features
-from mmsub.types import Floats, Integers
+from mmsub.errors import MmsubError
+from mmsub.slides.feature_files import load_boxes, load_features
+from mmsub.slides.graphs import SlideGraph
+from mmsub.slides.stored import StoredSlide
+from mmsub.types import Array, Floats, Integers
 
-
-@dataclass(frozen=True)
-class Patches:
-    """One row for each patch.
-
-    Attributes:
-        features: Patches by features, in float32.
-        boxes: Left, top, right and bottom in level-0 pixels. NaN where the file does not say.
-        slides: Each patch's position in `Bag.slides`.
-    """
-
-    features: Floats
-    boxes: Floats
-    slides: Integers
-
-
-@dataclass(frozen=True)
-class SlideFeatures:
-    """One slide's part of a bag."""
-
-    name: str
-    path: Path
-    patches: int
+if TYPE_CHECKING:
+    from mmsub.slides.backbone import Backbone
 
 
 @dataclass(frozen=True)
 class Bag:
-    """The `details` of the image modality."""
+    """The `details` of the image modality. Every method gives the patches in the same order.
 
-    slides: tuple[SlideFeatures, ...]
+    Attributes:
+        slides: The patient's slides.
+        counts: How many of each slide's patches, from its first, are in the bag.
+        weights: The site's own folder with the encoder, if it has one.
+    """
+
+    slides: tuple[StoredSlide, ...]
+    counts: tuple[int, ...]
+    weights: Path | None = None
 
     def __len__(self) -> int:
-        return sum(slide.patches for slide in self.slides)
+        return sum(self.counts)
 
-    def load(self) -> Patches:
-        features, boxes = [], []
-        for slide in self.slides:
-            values, corners, side = load_features(slide.path)
-            features.append(values[: slide.patches])
-            boxes.append(np.hstack([corners, corners + side])[: slide.patches])
-        slides = np.repeat(np.arange(len(self.slides)), [slide.patches for slide in self.slides])
-        return Patches(np.concatenate(features), np.concatenate(boxes), slides)
+    def features(self) -> Floats:
+        """Patches by features, in float32."""
+        return np.concatenate([load_features(slide.path)[:n] for slide, n in self._parts()])
+
+    def boxes(self) -> Floats:
+        """Left, top, right and bottom in level-0 pixels. NaN where the file does not say."""
+        return np.concatenate([load_boxes(slide.path)[:n] for slide, n in self._parts()])
+
+    def sources(self) -> Integers:
+        """Each patch's position in `slides`."""
+        return np.repeat(np.arange(len(self.slides)), self.counts)
+
+    def pixels(self, backbone: "Backbone", rows: Integers | None = None) -> Array:
+        """The patches, or those at `rows`, as `backbone` takes them: uint8, RGB last."""
+        rows = np.arange(len(self)) if rows is None else rows
+        boxes, sources = self.boxes()[rows], self.sources()[rows]
+        if np.isnan(boxes).any():
+            raise MmsubError(
+                "These feature files do not say where their patches lie. Prepare the slides with "
+                "`mmsub slides` instead."
+            )
+        pixels = np.empty((len(boxes), backbone.crop, backbone.crop, 3), np.uint8)
+        for source in np.unique(sources):
+            with self.slides[source].slide_file().open() as slide:
+                for row in np.flatnonzero(sources == source):
+                    pixels[row] = slide.read_patch(boxes[row], backbone.resize, backbone.crop)
+        return pixels
+
+    def _parts(self) -> list[tuple[StoredSlide, int]]:
+        return list(zip(self.slides, self.counts, strict=True))
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The `details` of the graph modality: one graph for each of the patient's slides."""
+
+    slides: tuple[StoredSlide, ...]
+
+    def load(self) -> list[SlideGraph]:
+        return [SlideGraph.load(slide.path) for slide in self.slides]

@@ -1,20 +1,21 @@
 """One slide's patch features in an `.h5` file, as TRIDENT, CLAM, STAMP and mmsub write them."""
 
 import math
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5s, h5t
+from h5py import h5a, h5d, h5f
 
 from mmsub.errors import MmsubError
+from mmsub.files import check_format_version
+from mmsub.slides.hdf5 import opened, read_dataset, read_whole
 from mmsub.types import Array, Floats
 
+FORMAT_VERSION = 1
 MAX_WIDTH = 65_536
 MAX_PATCHES = 5_000_000
 _VALUES_PER_BLOCK = 1 << 22
@@ -29,53 +30,51 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class FeatureSum:
-    """The sum of a file's patch features, their number, and how they were made."""
+    """The sum of a file's patch features, their number, and how they were made.
+
+    In mmsub's own files, `tissue` is each patch's tissue share, and the richest come first.
+    """
 
     total: Floats
     patches: int
     layout: dict[str, Any]
+    tissue: Floats | None
 
 
 def sum_features(path: Path) -> FeatureSum:
-    """Add up a file's patches a block at a time, through h5py's much quicker low-level API."""
-    with _opened(path) as file:
+    """Add up a file's patches a block at a time."""
+    with opened(path) as file:
         dataset = _features(file, path)
         patches, width = math.prod(dataset.shape[:-1]), dataset.shape[-1]
+        layout, tissue = {"width": width, **_recorded_settings(file)}, None
+        if "mmsub_layout" in layout:
+            version = h5py.Group(file).attrs["mmsub_format_version"]
+            check_format_version(version, FORMAT_VERSION, origin=path.name)
+            tissue = read_dataset(file, "tissue", MAX_PATCHES)
         total = np.zeros(width)
         for block in _blocks(dataset, patches, width):
             total += block.sum(axis=0, dtype=np.float64)
-        layout = {"width": width, **_recorded_settings(file)}
     if not np.isfinite(total).all():
         raise MmsubError(f"{path.name} holds features that are not finite. Encode the slide again.")
-    return FeatureSum(total, patches, layout)
+    return FeatureSum(total, patches, layout, tissue)
 
 
-def load_features(path: Path) -> tuple[Floats, Floats, float]:
-    """Features, each patch's top-left corner in level-0 pixels, and its side. NaN if unrecorded."""
-    with _opened(path) as handle:
-        dataset = h5py.Dataset(_features(handle, path))
-        features = dataset[...].reshape(-1, dataset.shape[-1]).astype(np.float32)
-        file = h5py.Group(handle)
-        corners, side = np.full((len(features), 2), np.nan), math.nan
+def load_features(path: Path) -> Floats:
+    with opened(path) as file:
+        features = read_whole(_features(file, path))
+    return features.reshape(-1, features.shape[-1]).astype(np.float32, copy=False)
+
+
+def load_boxes(path: Path) -> Floats:
+    """Each patch's left, top, right and bottom in level-0 pixels. NaN where the file is silent."""
+    with opened(path) as handle:
+        patches, file = math.prod(_features(handle, path).shape[:-1]), h5py.Group(handle)
         # STAMP's coordinates are in microns, and it does not record the slide's µm/px.
-        if "coords" in file and file["coords"].size == corners.size and "feats" not in file:
-            corners = file["coords"][...].reshape(-1, 2).astype(float)
-            side = float(file["coords"].attrs.get("patch_size_level0", math.nan))
-    return features, corners, side
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[h5f.FileID]:
-    try:
-        file = h5f.open(os.fsencode(path), h5f.ACC_RDONLY)
-        try:
-            yield file
-        finally:
-            file.close()
-    except (OSError, KeyError, ValueError) as error:
-        raise MmsubError(
-            f"{path.name} cannot be read as HDF5 ({error}). Copy or encode it again."
-        ) from None
+        if "coords" not in file or file["coords"].size != 2 * patches or "feats" in file:
+            return np.full((patches, 4), np.nan)
+        corners = file["coords"][...].reshape(-1, 2).astype(float)
+        side = float(file["coords"].attrs.get("patch_size_level0", math.nan))
+    return np.hstack([corners, corners + side])
 
 
 def _features(file: h5f.FileID, path: Path) -> h5d.DatasetID:
@@ -102,9 +101,7 @@ def _features(file: h5f.FileID, path: Path) -> h5d.DatasetID:
 def _blocks(dataset: h5d.DatasetID, patches: int, width: int) -> Iterator[Array]:
     rows = _VALUES_PER_BLOCK // width
     if patches <= rows:
-        block = np.empty(dataset.shape, dataset.dtype)
-        dataset.read(h5s.ALL, h5s.ALL, block, h5t.py_create(block.dtype))
-        yield block.reshape(patches, width)
+        yield read_whole(dataset).reshape(patches, width)
         return
     table = h5py.Dataset(dataset)
     for start in range(0, patches, rows):

@@ -1,0 +1,70 @@
+"""Slides as SlideGraph+ graphs of their nuclei."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmsub.data import DataPath
+from mmsub.errors import MmsubError
+from mmsub.inputs import Inputs
+from mmsub.modalities import Modality
+from mmsub.slides.graph_summary import summarise, summary_names, summary_ranges
+from mmsub.slides.settings import GraphSettings
+from mmsub.slides.sources import SlideSource
+from mmsub.types import Floats
+
+if TYPE_CHECKING:
+    from mmsub.readers.reading import Reading
+    from mmsub.slides.graphs import SlideGraph
+
+
+class GraphSource(SlideSource):
+    ready_key = "graphs"
+
+    graphs: DataPath | None = None
+
+
+class Graph(GraphSettings, Modality):
+    """The compact features summarise the nuclei and how they are arranged."""
+
+    source_type = GraphSource
+    models = ("linear", "pna")
+
+    def read(self, source: GraphSource, reading: "Reading") -> Inputs:
+        from mmsub.slides.bags import Graphs
+        from mmsub.slides.graphs import SlideGraph
+        from mmsub.slides.stored import StoredSlides
+
+        stored = StoredSlides(source, GraphSettings.of(self), reading, SlideGraph.load)
+        patients, summaries, details = [], [], []
+        for patient, usable in stored:
+            for slide, graph in usable:
+                self._check_settings(graph, slide.path)
+            patients.append(patient)
+            summaries.append(summarise([graph for _, graph in usable]))
+            details.append(Graphs(tuple(slide for slide, _ in usable)))
+        names = self.feature_names()
+        features = np.reshape(summaries, (len(patients), len(names)))
+        return Inputs(patients, features, names, stored.layout, details)
+
+    def feature_names(self) -> list[str]:
+        return summary_names(self)
+
+    def feature_ranges(self) -> Floats:
+        return summary_ranges(self)
+
+    def _check_settings(self, graph: "SlideGraph", path: Path) -> None:
+        differences = [
+            f"{name} is {graph.layout.get(name)}, not {getattr(self, name)}"
+            for name in GraphSettings.model_fields
+            if graph.layout.get(name) != getattr(self, name)
+        ]
+        if differences or graph.features.shape[1] != len(self.node_feature_names()):
+            raise MmsubError(
+                f"{path} was built with other settings than the study's: "
+                f"{'; '.join(differences) or 'other node features'}. Build it again."
+            )
+
+
+PLUGIN = Graph

@@ -1,0 +1,95 @@
+"""From a slide to its graph: tissue, then nuclei, tile by tile."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from mmsub.errors import MmsubError
+from mmsub.slides.graph_building import graph_from_nuclei
+from mmsub.slides.nuclei import NUCLEUS_COLUMNS, Detector
+from mmsub.slides.reader import Slide
+from mmsub.slides.settings import GraphSettings
+from mmsub.slides.survey import Survey
+from mmsub.slides.tiles import Tiles
+from mmsub.slides.watershed import WatershedDetector
+from mmsub.types import Array, Floats, Integers, Mask
+
+COARSEST_MICRONS_PER_PIXEL = 1.1
+
+
+class Graphing:
+    """Holds the networks, and turns one slide after another into a graph file."""
+
+    def __init__(self, settings: GraphSettings, weights: Path | None, device: str) -> None:
+        self.settings = settings
+        self.detector: Detector = WatershedDetector()
+        self.segmenter = None
+        if settings.detector == "hovernet":
+            from mmsub.slides.hovernet import HoVerNetDetector
+
+            self.detector = HoVerNetDetector(weights, device)
+        if settings.tissue == "bcss":
+            from mmsub.slides.bcss import BcssSegmenter
+
+            self.segmenter = BcssSegmenter(weights, device)
+
+    def check(self, slide: Slide) -> None:
+        slide.require_scale(COARSEST_MICRONS_PER_PIXEL, "finding nuclei")
+
+    def write(
+        self, survey: Survey, path: Path, *, digest: str, threads: int, scratch: Path
+    ) -> tuple[Integers, str]:
+        """Return the patches used, and a few words on the result."""
+        if self.segmenter is not None:
+            self._segment_tissue(survey, scratch / "tissue", threads)
+        if survey.shares().max() <= self.settings.min_tissue:
+            raise survey.no_tissue()
+        nuclei = self._find_nuclei(survey, scratch / "nuclei", threads)
+        accepted = (survey.shares() > self.settings.min_tissue) & ~survey.damaged
+        nuclei = nuclei[_at(accepted, nuclei, self.settings.patch_microns)]
+        if not len(nuclei):
+            if survey.damaged.any():
+                raise survey.no_tissue()
+            raise MmsubError("No nuclei were found. Check the stain, the focus and the µm/px.")
+        graph = graph_from_nuclei(dict(zip(NUCLEUS_COLUMNS, nuclei.T, strict=True)), self.settings)
+        scale, layout = survey.slide.microns_per_pixel, graph.layout | {"weights": digest}
+        replace(graph, microns_per_pixel=scale, layout=layout).save(path)
+        cells = np.round(graph.patch_boxes[:, 1::-1] / self.settings.patch_microns).astype(int)
+        edges = graph.edges.shape[1] // 2
+        return cells, f"{len(nuclei)} nuclei, {len(graph)} nodes, {edges} edges"
+
+    def _segment_tissue(self, survey: Survey, checkpoint: Path, threads: int) -> None:
+        """Replace the survey's mask. Bare glass and ink are not shown to the network."""
+        tiles = Tiles(survey, self.segmenter)
+
+        def segment(corner: Floats, rgb: Array) -> Array:
+            assert self.segmenter is not None
+            tissue = self.segmenter(rgb).astype(np.float32)
+            size = tiles.under(corner).shape[::-1]
+            return cv2.resize(tissue, size, interpolation=cv2.INTER_AREA) > 0.5
+
+        for corner, tissue in tiles.run(segment, checkpoint, threads, in_parallel=False):
+            tiles.under(corner)[:] = tissue
+
+    def _find_nuclei(self, survey: Survey, checkpoint: Path, threads: int) -> Floats:
+        tiles = Tiles(survey, self.detector)
+
+        def detect(corner: Floats, rgb: Array) -> Array:
+            nuclei = self.detector(rgb, tiles.tissue_around(corner))
+            nuclei[:, :2] -= tiles.margin
+            nuclei = nuclei[((nuclei[:, :2] >= 0) & (nuclei[:, :2] < tiles.core)).all(axis=1)]
+            nuclei[:, :2] += corner
+            return nuclei[_at(survey.mask, nuclei, tiles.mask_microns)]
+
+        # A network already uses every thread.
+        in_parallel = self.settings.detector == "watershed"
+        found = [nuclei for _, nuclei in tiles.run(detect, checkpoint, threads, in_parallel)]
+        return np.concatenate([np.empty((0, len(NUCLEUS_COLUMNS)), np.float32), *found])
+
+
+def _at(grid: Mask, nuclei: Floats, microns: float) -> Mask:
+    """The value of `grid`, whose squares are `microns` wide, under each nucleus."""
+    columns, rows = (nuclei[:, :2] // microns).astype(np.int32).T
+    return grid[np.minimum(rows, len(grid) - 1), np.minimum(columns, grid.shape[1] - 1)]

@@ -1,0 +1,37 @@
+"""Making a trained network quick to run."""
+
+import itertools
+
+import torch
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from mmsub.errors import MmsubError
+
+
+def pick_device(wanted: str) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise MmsubError("The study has device: cuda, and there is no GPU. Use --set device=auto.")
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def quickest_type(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def fold_batch_norms(network: nn.Module) -> None:
+    """Merge each batch norm into the convolution that directly feeds it."""
+    for parent in list(network.modules()):
+        # Only in these is the order of the children the order in which they run.
+        if not (isinstance(parent, nn.Sequential) or type(parent).__name__ == "ConvNormAct"):
+            continue
+        for (name, conv), (next_name, norm) in itertools.pairwise(list(parent.named_children())):
+            if type(conv) is nn.Conv2d and isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, name, fuse_conv_bn_eval(conv, norm))
+                # timm keeps the activation inside its norm layer.
+                setattr(parent, next_name, getattr(norm, "act", nn.Identity()))

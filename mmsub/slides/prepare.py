@@ -1,0 +1,154 @@
+"""Preparing a data file's slides once, so that training and prediction can use the cache."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from mmsub.data import DataLike, load_data
+from mmsub.errors import MmsubError
+from mmsub.files import write_csv
+from mmsub.progress import progress
+from mmsub.readers.patients import PatientIds
+from mmsub.readers.records import read_patient_ids
+from mmsub.slides.cache import Entry, Record
+from mmsub.slides.extra import require_slides_extra
+from mmsub.slides.jobs import Job
+from mmsub.slides.settings import GraphSettings, PatchSettings
+from mmsub.slides.sources import SlideSource
+from mmsub.slides.weights import weights_digest
+from mmsub.slides.workers import run_locally, run_on_dask
+from mmsub.study import StudyLike, load_study
+
+_LEFT_OUT = "Not a primary tumour, or ignored by the data file."
+
+
+def prepare_slides(
+    study: StudyLike,
+    data: DataLike,
+    *,
+    workers: int | None = None,
+    scheduler: Any = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> pd.DataFrame:
+    """Make the patch features and graphs that the cache lacks, and retry slides that failed.
+
+    Args:
+        workers: How many local processes. By default, up to two with a network and six without.
+        scheduler: A Dask scheduler's address or a `distributed.Client`, instead of local processes.
+        overrides: Dotted keys of the study, with their new values.
+
+    Returns:
+        A row for each modality and slide: `modality`, `slide`, `patient_id`, `status` (prepared,
+        cached, failed or left out), `detail` (what was made, or why not), `thumbnail`, and
+        `report`, the CSV file that holds these rows.
+    """
+    study = load_study(study, overrides)
+    data = load_data(data, study)
+    sources = {
+        name: source
+        for name, source in data.modalities.items()
+        if isinstance(source, SlideSource) and source.slides and not source.ready
+    }
+    if not sources:
+        raise MmsubError(
+            "The data file names no slides to prepare. Under an image or graph modality of the "
+            "study, write `slides: FOLDER`. Ready features and graphs need no preparing."
+        )
+    require_slides_extra()
+    ids = read_patient_ids(data.patient_ids)
+    # Every folder and download is checked before hours are spent on the first modality.
+    plans = {
+        name: _plan(study.modalities[name], source, study.device)
+        for name, source in sources.items()
+    }
+    tables = [_prepare(name, jobs, ids, workers, scheduler) for name, jobs in plans.items()]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _plan(modality: Any, source: SlideSource, device: str) -> list[Job]:
+    kind = PatchSettings if isinstance(modality, PatchSettings) else GraphSettings
+    settings, files = kind.of(modality), source.slide_files()
+    weights = source.weights and source.weights.absolute()
+    folder = source.cache.absolute() / settings.cache_name()
+    digest = weights_digest(settings, weights)
+    return [
+        Job(
+            replace(f, path=f.path.absolute()),
+            Entry(folder, name),
+            settings,
+            weights,
+            digest,
+            device,
+        )
+        for name, f in files.items()
+    ]
+
+
+def _prepare(
+    modality: str, jobs: list[Job], ids: PatientIds, workers: int | None, scheduler: Any
+) -> pd.DataFrame:
+    folder = jobs[0].entry.folder
+    patients = {job.entry.name: ids.patient_of(job.entry.name) for job in jobs}
+    outcomes: dict[str, tuple[str, str, str]] = {}
+    with _locked(folder):
+        pending = []
+        for job in jobs:
+            if patients[job.entry.name] is None:
+                outcomes[job.entry.name] = ("left out", _LEFT_OUT, "")
+            elif record := _usable_record(job):
+                outcomes[job.entry.name] = _outcome(job, record, "cached")
+            else:
+                job.entry.queue()
+                pending.append(job)
+        if pending:
+            runs = run_on_dask(pending, scheduler) if scheduler else run_locally(pending, workers)
+            with closing(runs), progress(f"Slides for {modality}", len(pending)) as advance:
+                for job, record in runs:
+                    job.entry.finish(record)
+                    outcomes[job.entry.name] = _outcome(job, record, "prepared")
+                    advance()
+        table = pd.DataFrame(
+            [
+                (modality, job.slide.path.name, patients[job.entry.name], *outcomes[job.entry.name])
+                for job in jobs
+            ],
+            columns=["modality", "slide", "patient_id", "status", "detail", "thumbnail"],
+        )
+        write_csv(folder / "slides.csv", table)
+        if not (table.status == "failed").any():
+            shutil.rmtree(folder / ".partial", ignore_errors=True)
+    return table.assign(report=str(folder / "slides.csv"))
+
+
+def _usable_record(job: Job) -> Record | None:
+    record = job.entry.record()
+    if record is None or record.failed or record.weights != job.digest:
+        return None
+    return record if record.describes(job.slide) else None
+
+
+def _outcome(job: Job, record: Record, status: str) -> tuple[str, str, str]:
+    if record.failed:
+        return "failed", record.result, ""
+    return status, " ".join([f"{record.result}.", *record.notes]), str(job.entry.path(".jpg"))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise MmsubError(f"Another `mmsub slides` is writing to {folder}. Wait for it.") from None
+    except OSError as error:
+        raise MmsubError(
+            f"Cannot write to {folder}: {error.strerror}. Name another cache in the data file."
+        ) from None
+    with lock:
+        yield

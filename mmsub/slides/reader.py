@@ -1,0 +1,141 @@
+"""Reading a slide's pixels, at a known scale."""
+
+import threading
+from pathlib import Path
+from typing import Any, Self
+
+import cv2
+import numpy as np
+import openslide
+from PIL import Image
+
+from mmsub.errors import MmsubError
+from mmsub.slides.flat_images import open_flat_image
+from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE
+from mmsub.types import Array
+
+MAX_SIDE_MILLIMETRES = 110
+
+
+class UnreadableRegion(MmsubError):
+    """One part of the slide is damaged. The rest may still be read."""
+
+
+class Slide:
+    """An open slide, which any number of threads may read.
+
+    `microns_per_pixel` overrides what the file says, and `fallback` is used where it says
+    nothing believable.
+    """
+
+    def __init__(
+        self, path: Path, microns_per_pixel: float | None = None, fallback: float | None = None
+    ) -> None:
+        self.path = path
+        self._handles: dict[int, Any] = {}
+        self._flat = None
+        self.used_fallback = False
+        try:
+            if openslide.OpenSlide.detect_format(path) is None:
+                self._flat = open_flat_image(path)
+            handle = self._handle()
+        except (openslide.OpenSlideError, OSError, ValueError, RuntimeError) as error:
+            raise MmsubError(
+                f"The file cannot be opened ({error}). It is cut short, damaged or in a format "
+                "that OpenSlide does not read. Copy it again, or export it as a tiled TIFF."
+            ) from None
+        self.size: tuple[int, int] = handle.dimensions
+        self.downsamples: tuple[float, ...] = handle.level_downsamples
+        try:
+            self.microns_per_pixel = microns_per_pixel or self._own_scale(fallback)
+            self._check_size()
+        except MmsubError:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for handle in filter(None, [*self._handles.values(), self._flat]):
+            handle.close()
+
+    def require_scale(self, coarsest: float, purpose: str) -> None:
+        if self.microns_per_pixel > coarsest:
+            raise MmsubError(
+                f"At {self.microns_per_pixel:.3g} µm/px the slide is too coarse for {purpose}, "
+                f"which needs {coarsest:.2g} or finer. Use a scan at 20x or 40x."
+            )
+
+    def level_for(self, downsample: float) -> int:
+        """The coarsest level with that much detail. Levels' sizes are rounded, hence the 2%."""
+        return max(0, int(np.searchsorted(self.downsamples, downsample * 1.02, side="right")) - 1)
+
+    def read(self, x: float, y: float, size: tuple[float, float], downsample: float) -> Array:
+        """RGB of a level-0 box, from `level_for(downsample)`. What is transparent is white."""
+        level = self.level_for(downsample)
+        width, height = (max(1, round(side / self.downsamples[level])) for side in size)
+        try:
+            region = self._handle().read_region((round(x), round(y)), level, (width, height))
+        except openslide.OpenSlideError as error:
+            # After one error, a handle fails every later read.
+            if broken := self._handles.pop(threading.get_ident(), None):
+                broken.close()
+            raise UnreadableRegion(f"Part of the slide is damaged ({error}).") from None
+        rgba = np.asarray(region)
+        rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
+        alpha = cv2.extractChannel(rgba, 3)
+        if alpha.min() == 255:
+            return rgb
+        return ~cv2.multiply(~rgb, cv2.merge([alpha] * 3), scale=1 / 255)
+
+    def read_scaled(self, x: float, y: float, pixels: tuple[int, int], downsample: float) -> Array:
+        """An image of `pixels`, width by height, each covering `downsample` level-0 pixels."""
+        rgb = self.read(x, y, (pixels[0] * downsample, pixels[1] * downsample), downsample)
+        if rgb.shape[1::-1] == pixels:
+            return rgb
+        method = cv2.INTER_AREA if rgb.shape[1] > pixels[0] else cv2.INTER_LINEAR
+        return cv2.resize(rgb, pixels, interpolation=method)
+
+    def read_patch(self, box: Array, resize: int, crop: int) -> Array:
+        """A level-0 box as an encoder wants it: resized bilinearly, then cropped to its centre."""
+        left, top, right, bottom = box
+        rgb = self.read(left, top, (right - left, bottom - top), (right - left) / resize)
+        resized = Image.fromarray(rgb).resize((resize, resize), Image.Resampling.BILINEAR)
+        start = round((resize - crop) / 2)
+        return np.asarray(resized)[start : start + crop, start : start + crop]
+
+    def _handle(self) -> Any:
+        """One for each thread, so that a damaged tile fails only the read that met it."""
+        if self._flat is not None:
+            return self._flat
+        thread = threading.get_ident()
+        if thread not in self._handles:
+            self._handles[thread] = openslide.OpenSlide(self.path)
+        return self._handles[thread]
+
+    def _own_scale(self, fallback: float | None) -> float:
+        properties = self._handle().properties
+        across, down = (float(properties.get(f"openslide.mpp-{axis}", 0)) for axis in "xy")
+        if FINEST_SCALE <= across <= COARSEST_SCALE and abs((down or across) / across - 1) < 0.05:
+            return across
+        if fallback:
+            self.used_fallback = True
+            return fallback
+        cause = (
+            f"The file gives {across:.4g} by {down:.4g} µm/px, which is not a scanner's scale."
+            if across
+            else "The file does not give its µm/px."
+        )
+        raise MmsubError(f"{cause} Set microns_per_pixel beside slides in the data file.")
+
+    def _check_size(self) -> None:
+        millimetres = max(self.size) * self.microns_per_pixel / 1000
+        if millimetres > MAX_SIDE_MILLIMETRES:
+            raise MmsubError(
+                f"At {self.microns_per_pixel:.3g} µm/px the slide is {millimetres:.0f} mm long, "
+                f"over the limit of {MAX_SIDE_MILLIMETRES}. Check microns_per_pixel."
+            )

@@ -1,0 +1,152 @@
+"""Finding each patient's prepared or ready files, for training and prediction."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from mmsub.errors import MmsubError
+from mmsub.progress import log
+from mmsub.slides.cache import Entry
+from mmsub.slides.extra import require_slides_extra
+from mmsub.slides.settings import SlideSettings
+from mmsub.slides.sources import SlideFile, SlideSource, find_files
+from mmsub.types import Array
+
+if TYPE_CHECKING:
+    from mmsub.readers.reading import Reading
+
+
+@dataclass(frozen=True)
+class StoredSlide:
+    """A slide's `.h5` file, and the slide itself if the data file names it."""
+
+    name: str
+    path: Path
+    slide: SlideFile | None = None
+
+    def slide_file(self) -> SlideFile:
+        if self.slide is None:
+            raise MmsubError(
+                f"This needs the slide file of {self.name}. Name its folder as slides in the data "
+                "file."
+            )
+        return self.slide
+
+    def picture(self) -> tuple[Array, float]:
+        """The whole slide in RGB, about 1,000 pixels long, and the level-0 pixels in each."""
+        with self.slide_file().open() as slide:
+            from mmsub.slides.survey import Survey
+
+            survey = Survey(slide, SlideSettings(patch_microns=128))
+        return survey.picture, survey.picture_downsample
+
+
+class HasLayout(Protocol):
+    @property
+    def layout(self) -> dict[str, Any]: ...
+
+
+Content = TypeVar("Content", bound=HasLayout)
+
+
+class StoredSlides(Generic[Content]):
+    """Yields each patient with what `load` made of each usable file. `layout` is then set."""
+
+    def __init__(
+        self,
+        source: SlideSource,
+        settings: SlideSettings,
+        reading: "Reading",
+        load: Callable[[Path], Content],
+    ) -> None:
+        self._source, self._reading, self._load = source, reading, load
+        self._folder = source.ready or source.cache / settings.cache_name()
+        self._failures: list[str] = []
+        self.layout = ""
+
+    def __iter__(self) -> Iterator[tuple[str, list[tuple[StoredSlide, Content]]]]:
+        first = ""
+        for patient, slides in self._by_patient().items():
+            usable = []
+            for stored, reason in slides:
+                try:
+                    if reason:
+                        raise MmsubError(reason)
+                    content = self._load(stored.path)
+                except MmsubError as error:
+                    reason = str(error).replace(stored.path.name, "The slide's file")
+                    self._failures.append(f"{stored.name}: {reason}")
+                    continue
+                layout = json.dumps(content.layout, sort_keys=True)
+                self.layout, first = self.layout or layout, first or stored.path.name
+                if layout != self.layout:
+                    raise MmsubError(
+                        f"{self._folder} mixes encoders or settings: {first} has {self.layout}, "
+                        f"and {stored.path.name} has {layout}. Make them all the same way."
+                    )
+                usable.append((stored, content))
+                self._reading.count("slides")
+            if usable:
+                yield patient, usable
+            else:
+                self._reading.unusable(patient, reason)
+        self._report_failures()
+
+    def _report_failures(self) -> None:
+        if not self._failures:
+            return
+        if not self.layout and self._reading.for_training:
+            raise MmsubError(f"No slide in {self._folder} is usable. {self._failures[0]}")
+        self._reading.count("unusable slides", len(self._failures))
+        for failure in self._failures[:20]:
+            self._reading.note(failure)
+        log.warning(
+            "%s: %d slides are unusable and left out. `mmsub check` gives the reasons.",
+            self._reading.name,
+            len(self._failures),
+        )
+
+    def _by_patient(self) -> dict[str, list[tuple[StoredSlide, str]]]:
+        """Each wanted patient's slides, with the reason why one failed to be prepared."""
+        files = self._source.slide_files()
+        if self._source.ready:
+            paths = find_files(self._folder, {".h5", ".hdf5"})
+        else:
+            names = list(files) or self._cached_names()
+            paths = {name: Entry(self._folder, name).path(".h5") for name in names}
+        patients: dict[str, list[tuple[StoredSlide, str]]] = {}
+        unprepared = []
+        for name, path in paths.items():
+            patient, reason = self._reading.patient_of(name), ""
+            if patient is None or not self._reading.wants(patient):
+                continue
+            if not self._source.ready:
+                record = Entry(self._folder, name).record()
+                if record is None or (files and not record.describes(files[name])):
+                    unprepared.append(name)
+                elif record.failed:
+                    reason = record.result
+            patients.setdefault(patient, []).append(
+                (StoredSlide(name, path, files.get(name)), reason)
+            )
+        if unprepared:
+            if files:
+                require_slides_extra()
+            raise MmsubError(
+                f"{len(unprepared):,} of the slides for {self._reading.name}, such as "
+                f"{unprepared[0]}, are new, changed or not prepared with this study's settings. "
+                "Run `mmsub slides STUDY --data DATA` first."
+            )
+        return patients
+
+    def _cached_names(self) -> list[str]:
+        """A slide that was queued has a record, so a run that was cut short shows as such."""
+        names = sorted(path.stem for path in self._folder.glob("[!.]*.json"))
+        if not names:
+            raise MmsubError(
+                f"{self._source.cache} holds nothing prepared with this study's settings. Name the "
+                "folder of slides in the data file, and run `mmsub slides STUDY --data DATA`."
+            )
+        return names

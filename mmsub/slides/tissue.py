@@ -1,0 +1,34 @@
+"""Telling tissue from glass and from pen ink."""
+
+import cv2
+import numpy as np
+
+from mmsub.types import Array, Mask
+
+# The scale to which a patch is reduced for the tissue test.
+TEST_MICRONS_PER_PIXEL = 2.0
+
+_GREEN_OVER_RED = 15
+_INK_SATURATION = 60
+_GRAIN_OF_TISSUE = 1.0
+
+
+def saturation(rgb: Array, median: int = 7) -> Array:
+    return cv2.medianBlur(cv2.extractChannel(cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV), 1), median)
+
+
+def has_grain(rgb: Array) -> Mask:
+    """Where there is fine detail. Glass has none, nor has ink, which lies out of focus above it."""
+    green = cv2.extractChannel(rgb, 1)
+    detail = cv2.absdiff(green, cv2.medianBlur(green, 3))
+    return cv2.boxFilter(detail, cv2.CV_32F, (9, 9)) >= _GRAIN_OF_TISSUE
+
+
+def pen_ink(rgb: Array, saturations: Array) -> Mask:
+    """Green or blue, which H&E never is, or any strong or black colour without grain."""
+    red, green, _ = cv2.split(rgb)
+    strong = (saturations > _INK_SATURATION) | (np.maximum(red, green) < 50)
+    ink = (cv2.subtract(green, red) > _GREEN_OVER_RED) | (strong & ~has_grain(rgb))
+    # Specks are not strokes, and a stroke has a pale fringe.
+    strokes = cv2.erode(ink.view(np.uint8), np.ones((3, 3), np.uint8))
+    return cv2.dilate(strokes, np.ones((11, 11), np.uint8)).view(bool)
