@@ -85,8 +85,12 @@ def take_inventory(modalities: tuple[str, ...], noise: Noise | None) -> Steps[In
     if noise:
         # Most combinations have nobody, and their noise would otherwise add up to many patients.
         deviation = noise.multiplier * question.sensitivity()
-        faint = total["combinations"] < min(2 * deviation, total["combinations"].max())
-        total["combinations"][faint] = 0
+        faint = total["combinations"] < min(2 * deviation, total["combinations"][1:].max())
+        shares = np.where(faint, 0, total["combinations"].clip(1))
+        shares[0] = 0
+        # The class counts give the number of held-out patients with less noise than these do.
+        held_out = total["classes"][-1].sum() / total["folds"].shape[1]
+        total["combinations"] = held_out * shares / shares.sum()
     counts = {name: np.rint(values).clip(0).astype(np.int64) for name, values in total.items()}
     return Inventory(
         layouts={name: results[name] for name in modalities},

@@ -105,7 +105,8 @@ def load_study(study: StudyLike, overrides: Mapping[str, Any] | None = None) -> 
 
 
 def _find_study_file(path: Path) -> Path:
-    if path.is_file() or path.parent not in (Path(), Path("configs")):
+    is_shipped_name = str(path) in (path.stem, f"configs/{path.stem}.yaml")
+    if path.is_file() or not is_shipped_name:
         return path
     package = Path(__file__).parent
     # A wheel holds the shipped studies inside the package, and a checkout beside it.

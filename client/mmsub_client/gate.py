@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+import mmsub.assessment  # noqa: F401  (registers its questions)
 from mmsub.federation import fixed_point
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.question import PatientSum, Question
@@ -41,6 +42,7 @@ class Gate:
         self.agreement = agreement
         self.policy = policy
         self.logbook = logbook
+        self._halted = False
         self._inbox = Inbox(site.name)
         self._roster = Roster(agreement)
         self._objections = policy.objections(agreement, site.name)
@@ -59,6 +61,8 @@ class Gate:
             raise Refusal(Code.NOT_APPROVED)
         if self._objections:
             raise Refusal(Code.POLICY, "\n".join(self._objections))
+        if self._halted:
+            raise Refusal(Code.FAILED, "A private answer failed. Find the cause, then restart.")
         digest = header_digest(frames[0])
         envelope = ReplyHeader(site=self.site.name, round_digest=digest).model_dump_json().encode()
         if not header.questions:
@@ -75,7 +79,10 @@ class Gate:
 
         charged = run if replayed else self._charged(run, header, [q for q, _ in questions])
         if reply is None:
+            # Whether an answer fails is not covered by the noise, so it can be tried only once.
+            self._halted = study.privacy.epsilon is not None
             reply = [envelope, *self._answers(questions, digest)]
+            self._halted = False
             self.logbook.store(run, header.number, reply)
         ledger = self.logbook.ledger
         ledger.runs = [*(other for other in ledger.runs if other is not run), charged]
@@ -84,7 +91,12 @@ class Gate:
         return reply
 
     def record_refusal(self, code: Code) -> None:
-        self.logbook.record(lambda: {"event": "refusal", "code": code.name, "text": code.text})
+        refusal = {"event": "refusal", "code": code.name, "text": code.text}
+        self.logbook.record(lambda: {**self._subject, **refusal})
+
+    @property
+    def _subject(self) -> dict[str, str]:
+        return {"study": self.site.study.name, "agreement": self.agreement.fingerprint}
 
     def _run_for(self, header: Header) -> Run:
         study, ledger = self.site.study, self.logbook.ledger
@@ -161,9 +173,8 @@ class Gate:
     ) -> dict[str, Any]:
         study = self.site.study
         return {
+            **self._subject,
             "event": "replay" if replayed else "answer",
-            "study": study.name,
-            "agreement": header.agreement,
             "round": header.number,
             "stage": header.stage,
             "questions": [

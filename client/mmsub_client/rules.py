@@ -10,6 +10,8 @@ from mmsub.study import Study
 from mmsub_client.ledger import Ledger, Run
 
 MAX_ANSWER_WORDS = 1 << 28
+# Noise near the step of the fixed point would be rounded away.
+_LEAST_DEVIATION = 1e-3
 
 
 def check_sites(sites: Sequence[str], site: str, agreement: Agreement, before: Run | None) -> None:
@@ -45,8 +47,7 @@ def check_question(
         raise Refusal(Code.BEYOND_STUDY, f"An answer is over {MAX_ANSWER_WORDS:,} numbers.")
     if not question.reads_patients:
         return
-    noisy = isinstance(question, PatientSum) and question.noise is not None
-    if study.privacy.epsilon is not None and not noisy:
+    if study.privacy.epsilon is not None and not _deviation(question) >= _LEAST_DEVIATION:
         raise Refusal(Code.NEEDS_PRIVACY)
 
     shown = set(question.singles_out())
@@ -63,3 +64,9 @@ def check_question(
             raise Refusal(
                 Code.FLOORS, f"A total would cover {scope.patients} patients: under min_patients."
             )
+
+
+def _deviation(question: Question) -> float:
+    if isinstance(question, PatientSum) and question.noise:
+        return question.noise.multiplier * question.sensitivity()
+    return 0

@@ -111,7 +111,7 @@ def header_digest(header: bytes) -> str:
 
 
 def unpack_parcels(frames: Frames) -> Mapping[str, Parcel]:
-    """The parcels after a round's header, by a digest that is computed here and not taken on trust."""
+    """The parcels after a round's header, by a digest computed here, not taken on trust."""
     remaining: Iterator[bytes] = iter(frames[1:])
     parcels = {}
     for frame in remaining:

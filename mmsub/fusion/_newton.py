@@ -77,7 +77,7 @@ def fit_exactly(
     """The shared weights are pulled to their start, and each combination's to the shared ones."""
     combinations = (SHARED, *_own_combinations(training))
     patients = tuple(training.inventory.held_out_with(number) for number in combinations)
-    start = starting_weights(training, bias=bias)
+    start = starting_weights(training, SHARED, bias=bias)
     ridge = np.array([penalty] + [shrink] * (len(combinations) - 1))[:, None]
     best = trial = np.tile(start.ravel(), (len(combinations), 1))
     known: Arrays = {}

@@ -21,7 +21,8 @@ def terms(outputs: Outputs, *, bias: bool) -> Floats:
     return np.concatenate([centred, np.full_like(centred[:, :1], bias)], axis=1)
 
 
-def starting_weights(training: Training, *, bias: bool) -> Floats:
+def starting_weights(training: Training, combination: int, *, bias: bool) -> Floats:
     """Between the mean of the logits, right for copies, and their sum, right for independence."""
     prior, count = log_prior(training.inventory.classes), len(training.modalities)
-    return np.vstack([np.full((count, len(prior)), count**-0.5), (prior - prior.mean()) * bias])
+    weight = (combination.bit_count() or count) ** -0.5
+    return np.vstack([np.full((count, len(prior)), weight), (prior - prior.mean()) * bias])

@@ -8,9 +8,11 @@ from pydantic import PositiveFloat
 from mmsub.federation.steps import Steps
 from mmsub.fusion import Fusion
 from mmsub.fusion._newton import MAX_ROUNDS, fit_exactly
+from mmsub.fusion._private import PRIVATE_RELEASES, fit_privately
 from mmsub.fusion._terms import terms
 from mmsub.outputs import Outputs
 from mmsub.parcel import Parcel
+from mmsub.privacy.plan import Releases
 from mmsub.training import Training
 from mmsub.types import Floats
 
@@ -33,6 +35,8 @@ class WeightedLogits(Fusion):
     shrink: PositiveFloat = 10
 
     def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
+        if training.noise:
+            return fit_privately(held_out, training, bias=self.bias)
         return fit_exactly(
             held_out, training, bias=self.bias, penalty=self.penalty, shrink=self.shrink
         )
@@ -48,6 +52,9 @@ class WeightedLogits(Fusion):
 
     def most_rounds(self) -> int:
         return MAX_ROUNDS
+
+    def releases(self) -> Releases:
+        return PRIVATE_RELEASES
 
 
 PLUGIN = WeightedLogits

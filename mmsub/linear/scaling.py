@@ -8,6 +8,8 @@ from mmsub.types import Floats
 
 def standardise(scaling: Parcel, features: Floats) -> Floats:
     """Z-scores of the features that are kept. Missing values stay NaN."""
+    if scaling.meta.get("embedding"):
+        features = _unit_length(features)
     return (features[:, scaling["kept"]] - scaling["mean"]) / scaling["scale"]
 
 
@@ -26,4 +28,8 @@ def prepare(scaling: Parcel, features: Floats) -> Floats:
             gaps = np.flatnonzero(missing[row])
             links = precision[gaps]
             scores[row, gaps] = -np.linalg.solve(links[:, gaps], links @ scores[row])
-    return scores
+    return _unit_length(scores) if scaling.meta.get("unit_length") else scores
+
+
+def _unit_length(rows: Floats) -> Floats:
+    return rows / np.sqrt(np.nansum(rows**2, axis=1, keepdims=True)).clip(1e-30)

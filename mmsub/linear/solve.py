@@ -9,8 +9,8 @@ from mmsub.errors import MmsubError
 from mmsub.federation.steps import Steps, ask
 from mmsub.folds import merge_small_folds
 from mmsub.linear.gradients import LinearGradients, contrasts
+from mmsub.linear.gram import Spectrum, fit_statistics
 from mmsub.linear.lbfgs import Solver
-from mmsub.linear.statistics import Spectrum, fit_statistics
 from mmsub.models import Trained
 from mmsub.parcel import Parcel
 from mmsub.probabilities import log_prior

@@ -7,10 +7,12 @@ from pydantic import Field, PositiveFloat
 
 from mmsub.federation.steps import Steps
 from mmsub.inputs import Inputs
+from mmsub.linear.private import private_releases, train_privately
 from mmsub.linear.scaling import prepare
 from mmsub.linear.solve import solve
 from mmsub.models import Model, Trained
 from mmsub.parcel import Parcel
+from mmsub.privacy.plan import Releases
 from mmsub.training import Training
 from mmsub.types import Floats, Integers
 
@@ -25,6 +27,7 @@ class Linear(Model):
 
     Attributes:
         penalties: Candidates for the ridge penalty on the summed log-loss, per feature.
+        private_steps: The number of gradient steps under differential privacy.
     """
 
     cross_fitted = True
@@ -33,8 +36,11 @@ class Linear(Model):
         default=(0.03, 0.1, 0.3, 1, 3, 10), min_length=1, max_length=32
     )
     max_rounds: int = Field(default=200, ge=1)
+    private_steps: int = Field(default=25, ge=1)
 
     def train(self, modality: str, training: Training) -> Steps[Trained]:
+        if training.noise:
+            return train_privately(modality, training, steps=self.private_steps)
         return solve(modality, training, penalties=self.penalties, max_rounds=self.max_rounds)
 
     def logits(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
@@ -48,12 +54,17 @@ class Linear(Model):
     def held_out_logits(
         self, held_out: Parcel, inputs: Inputs, folds: Integers, study: "Study"
     ) -> Floats:
+        if study.privacy.epsilon is not None:
+            return self.logits(held_out, inputs, study)
         weights = held_out["weights"]
         by_fold = self.represent(held_out, inputs, study) @ weights[:, :-1] + weights[:, -1:]
         return by_fold[folds, np.arange(len(inputs))]
 
     def most_rounds(self) -> int:
-        return _STATISTICS_ROUNDS + self.max_rounds
+        return _STATISTICS_ROUNDS + max(self.max_rounds, self.private_steps)
+
+    def releases(self) -> Releases:
+        return private_releases(self.private_steps)
 
 
 PLUGIN = Linear

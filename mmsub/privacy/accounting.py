@@ -1,5 +1,6 @@
 """Adding up noisy releases into one epsilon, with Opacus."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
@@ -13,6 +14,8 @@ Spending: TypeAlias = Mapping[Noise, int]
 History: TypeAlias = tuple[tuple[float, float, int], ...]
 
 _EPSILON_ERROR = 0.005
+# Less noise is past any budget that a study may set, and would exhaust the accountant's memory.
+_LEAST_MULTIPLIER = 0.08
 
 
 def epsilon_spent(spending: Spending, *, delta: float) -> float:
@@ -33,6 +36,8 @@ def history(spending: Spending, side: str) -> History:
 def _epsilon(releases: History, delta: float) -> float:
     if not releases:
         return 0.0
+    if min(multiplier for multiplier, _, _ in releases) < _LEAST_MULTIPLIER:
+        return math.inf
     from opacus.accountants import PRVAccountant
 
     accountant = PRVAccountant()

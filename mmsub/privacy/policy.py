@@ -80,7 +80,7 @@ class Policy(Settings):
             ),
             (
                 privacy.colluding_sites < self.colluding_sites,
-                f"The study's privacy.colluding_sites is below the policy's {self.colluding_sites}.",
+                f"privacy.colluding_sites is below the policy's {self.colluding_sites}.",
             ),
         ]
         return [objection for broken, objection in rules if broken]

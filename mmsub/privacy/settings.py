@@ -16,7 +16,7 @@ class Privacy(Settings):
         min_patients: The fewest patients that a total, or the difference of two, may cover.
     """
 
-    epsilon: float | None = Field(default=None, ge=0.05, le=100)
+    epsilon: float | None = Field(default=None, ge=0.05, le=50)
     delta: float = Field(default=1e-5, ge=1e-9, le=1e-2)
     masks: bool = True
     colluding_sites: int = Field(default=1, ge=0)

@@ -1,0 +1,126 @@
+from dataclasses import replace
+
+import dp_accounting
+import numpy as np
+import pytest
+from dp_accounting.pld import PLDAccountant
+from scipy import stats
+
+from mmsub.federation import fixed_point
+from mmsub.federation.question import Noise, PatientSum, Scope
+from mmsub.federation.refusal import Code
+from mmsub.federation.site import Site
+from mmsub.privacy.accounting import epsilon_spent
+from mmsub.privacy.mechanism import clipped_sum
+from mmsub.privacy.plan import Release, plan_noise
+from tests.support import fused_probabilities, make_cohort, make_study, run_recording_totals
+
+STUDY = make_study(**{"privacy.epsilon": 8})
+
+
+class Constant(PatientSum):
+    value: float = 0
+    fails: bool = False
+
+    def scopes(self):
+        return [Scope((), None)]
+
+    def shapes(self, study):
+        return {"values": (20_000,)}
+
+    def sensitivity(self):
+        return 2
+
+    def rows(self, site, chosen):
+        if self.fails:
+            raise ValueError
+        yield np.full((chosen.sum(), 20_000), self.value)
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return run_recording_totals(STUDY, make_cohort(900))
+
+
+def independent_epsilon(noises, delta=1e-5):
+    def of_side(side):
+        accountant = PLDAccountant(value_discretization_interval=1e-3)
+        covering = [noise for noise in noises if noise.group in ("all", side)]
+        for noise in set(covering):
+            event = dp_accounting.GaussianDpEvent(noise.multiplier)
+            accountant.compose(
+                dp_accounting.PoissonSampledDpEvent(noise.rate, event), covering.count(noise)
+            )
+        return accountant.get_epsilon(delta)
+
+    return max(of_side("training"), of_side("held_out"))
+
+
+def test_one_epsilon_covers_all_that_a_training_releases(recorded):
+    questions = [question for question, _ in recorded[1] if question.reads_patients]
+    assert all(isinstance(question, PatientSum) and question.noise for question in questions)
+    assert 7.9 < independent_epsilon([question.noise for question in questions]) <= 8
+
+
+def test_a_private_model_learns(recorded):
+    cohort = make_cohort(seed=1)
+    predicted = fused_probabilities(recorded[0].model, cohort).argmax(axis=1)
+    assert (predicted == cohort.labels).mean() > 0.65
+
+
+def test_a_plan_with_sampling_agrees_with_an_independent_accountant():
+    releases = {"counts": Release("all", 0.1), "steps": Release("training", 0.9, 200, 0.1)}
+    plan = plan_noise(releases, epsilon=3, delta=1e-5)
+    spent = epsilon_spent({plan["counts"]: 1, plan["steps"]: 200}, delta=1e-5)
+    assert 2.98 < spent <= 3
+    assert spent == pytest.approx(
+        independent_epsilon([plan["counts"], *[plan["steps"]] * 200]), abs=0.02
+    )
+
+
+@pytest.mark.parametrize("extreme", [1e9, -1e300, np.nan])
+def test_one_extreme_patient_moves_no_answer_past_its_sensitivity(recorded, extreme):
+    cohort = make_cohort(60, absent=0)
+    latest = {(type(q), getattr(q, "modality", "")): q for q, _ in recorded[1] if q.reads_patients}
+    assert len(latest) >= 6
+    for question in latest.values():
+        site = Site("site", STUDY, cohort)
+        odd = np.arange(len(cohort)) == site.members(question.noise.group).argmax()
+        inputs = {
+            name: replace(own, features=np.where(odd[:, None], extreme, own.features))
+            for name, own in cohort.inputs.items()
+        }
+        with np.errstate(all="ignore"):
+            usual, changed, removed = (
+                clipped_sum(question, question.noise, Site("site", STUDY, patients))
+                for patients in (cohort, replace(cohort, inputs=inputs), cohort.select(~odd))
+            )
+        limit = question.sensitivity() * (1 + 1e-6)
+        assert 0 < np.linalg.norm(usual - removed) <= limit
+        assert np.linalg.norm(changed - removed) <= limit
+
+
+def test_the_gate_samples_at_the_stated_rate_and_only_from_the_group():
+    site, question = Site("site", STUDY, make_cohort(400)), Constant(value=0.01)
+    noise = Noise(group="training", multiplier=1, rate=0.25)
+    sizes = [clipped_sum(question, noise, site)[0] / 0.01 for _ in range(20)]
+    assert np.mean(sizes) == pytest.approx(site.members("training").sum() / 4, abs=9)
+    assert np.std(sizes) > 2
+
+
+@pytest.mark.parametrize(
+    ("study", "policy", "variance"),
+    [({}, {}, 4 / 3), ({"privacy.colluding_sites": 2}, {}, 2), ({}, {"add_whole_noise": True}, 4)],
+)
+def test_the_honest_sites_shares_alone_make_the_whole_noise(hospitals, study, policy, variance):
+    sites = hospitals(make_study(**{"privacy.epsilon": 8}, **study), **policy)
+    question = Constant(noise=Noise(group="all", multiplier=3))
+    total = fixed_point.decode(sum(sites.ask(question, site=name) for name in sites.gates), sites=4)
+    assert stats.kstest(total / (3 * 2 * variance**0.5), "norm").pvalue > 1e-6
+
+
+def test_a_failed_private_answer_cannot_be_probed_again(hospitals):
+    sites, noise = hospitals(STUDY), Noise(group="all", multiplier=3)
+    with pytest.raises(ValueError):
+        sites.ask(Constant(fails=True, noise=noise))
+    assert sites.refusal(Constant(noise=noise)).code is Code.FAILED
