@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from mmsub.errors import MmsubError
 from mmsub.modalities._cnv_layouts import FileCalls
 from mmsub.modalities._cnv_scale import stronger
 from mmsub.modalities._genes import UNKNOWN_GENE, UNMEASURED, gene_table
@@ -41,7 +42,10 @@ def patient_calls(found: FileCalls, reading: Reading) -> tuple[list[str], Intege
 
 def _in_table_order(found: FileCalls, columns: Integers, reading: Reading) -> Integers:
     table = gene_table()
-    genes, by_alias = table.identify(found.gene_names)
+    try:
+        genes, by_alias = table.identify(found.gene_names)
+    except ValueError as error:
+        raise MmsubError(f"{found.origin}: {error}. Remove the column that is wrong.") from None
     unknown = np.flatnonzero(genes == UNKNOWN_GENE)
     dates = sum(any(_DATE.fullmatch(names[row]) for names in found.gene_names) for row in unknown)
     reading.count("genes dropped because a spreadsheet made a date of the symbol", dates)

@@ -82,6 +82,9 @@ class GeneTable:
                         rank, gene = 2, self._by_alias.get(part)
                     if gene is not None:
                         found[rank, row] = gene
+        both = (found[:2] != UNKNOWN_GENE).all(axis=0)
+        if 2 * np.count_nonzero(found[0, both] != found[1, both]) > max(20, both.sum()):
+            raise ValueError("most genes' IDs and symbols disagree")
         best = (found != UNKNOWN_GENE).argmax(axis=0)
         return found[best, np.arange(found.shape[1])], best == 2
 

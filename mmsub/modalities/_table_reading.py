@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
 from mmsub.errors import MmsubError
 from mmsub.inputs import Inputs
-from mmsub.modalities._cnv_layouts import GENE_HEADINGS, annotation_columns
+from mmsub.modalities._cnv_layouts import GENE_ANNOTATIONS, GENE_HEADINGS
 from mmsub.modalities.table import NumbersSource, NumberTable
 from mmsub.readers.matrices import (
     disagreement,
@@ -21,7 +22,7 @@ from mmsub.readers.reading import Reading
 from mmsub.readers.records import find_id_column
 from mmsub.readers.sheets import Sheet
 from mmsub.readers.spelling import heading_key, some, value_key
-from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS
+from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS
 from mmsub.types import Floats
 
 MAX_NUMBERS = 1 << 28
@@ -49,7 +50,8 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
         order = _order(names, table, sheet.origin)
         samples, values = _read(select_columns(sheet, [column, *kept]), 1, set(), table, source)
     else:
-        count = annotation_columns(sheet.headings)
+        annotations = takewhile(lambda h: heading_key(h) in GENE_ANNOTATIONS, sheet.headings[1:])
+        count = 1 + len(list(annotations))
         samples = sheet.headings[count : named_width(sheet)]
         names, values = _read(sheet, count, wanted, table, source)
         order, values = _order(names, table, sheet.origin), values.T
@@ -76,7 +78,7 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
 
 
 def _is_feature(heading: str) -> bool:
-    return heading_key(heading) not in ("", "unnamed0", "studyid", *ID_HEADINGS)
+    return heading_key(heading) not in ("studyid", *ID_HEADINGS, *ROW_NUMBER_HEADINGS)
 
 
 def _find_patients(sheet: Sheet, source: NumbersSource, wanted: set[str], reading: Reading) -> str:

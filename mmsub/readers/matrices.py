@@ -10,12 +10,12 @@ import numpy as np
 from mmsub.data import TableSource
 from mmsub.errors import MmsubError
 from mmsub.progress import progress
-from mmsub.readers._streams import CHUNK_BYTES
 from mmsub.readers.numbers import decimal_mark, parse_number
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import check_id
 from mmsub.readers.sheets import Sheet, open_sheet
 from mmsub.readers.spelling import clean, is_missing
+from mmsub.readers.streams import CHUNK_BYTES
 from mmsub.readers.tables import ID_HEADINGS, limited_blocks, split_rows
 from mmsub.types import Array
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from mmsub.data import TableSource
 from mmsub.errors import MmsubError
-from mmsub.readers._streams import CHUNK_BYTES, file_chunks
 from mmsub.readers._typed import frame_chunks
 from mmsub.readers.spelling import clean, heading_key
+from mmsub.readers.streams import CHUNK_BYTES, file_chunks
 
 MAX_LINE_BYTES = 16 << 20
 MAX_LINES_ABOVE_HEADER = 100

@@ -31,6 +31,7 @@ SAMPLE_HEADINGS = (
     *("samplename", "slideid", "slide", "filename", "barcode"),
 )
 ID_HEADINGS = (*PATIENT_HEADINGS, *SAMPLE_HEADINGS, "id")
+ROW_NUMBER_HEADINGS = ("", "unnamed0", "index", "row")
 
 
 @dataclass(frozen=True)

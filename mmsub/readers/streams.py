@@ -46,7 +46,7 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
             elif start.startswith(b"PAR1"):
                 chunks = _typed.parquet_chunks(path, max_bytes=max_bytes)
             elif start.startswith(b"\x1f\x8b"):
-                chunks = _as_utf8(_unpacked(file, path, max_bytes), path)
+                chunks = _as_utf8(unpacked(file, path, max_bytes), path)
             else:
                 _typed.check_size(os.fstat(file.fileno()).st_size, max_bytes, path)
                 chunks = _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""), path)
@@ -63,7 +63,7 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
         ) from None
 
 
-def _unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes]:
+def unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes]:
     # A whole gzip file ends with its unpacked size. A cut-off one ends with any four bytes.
     packed = file.seek(-4, os.SEEK_END)
     stated = int.from_bytes(file.read(), "little")
@@ -73,9 +73,9 @@ def _unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[byte
             "Check it with `gzip -t`, and keep only the rows and columns that the study needs."
         )
     file.seek(0)
-    with gzip.open(file) as unpacked:
-        while chunk := unpacked.read(CHUNK_BYTES):
-            if unpacked.tell() > max(_ANY_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
+    with gzip.open(file) as content:
+        while chunk := content.read(CHUNK_BYTES):
+            if content.tell() > max(_ANY_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
                 raise MmsubError(
                     f"{path} expands past the limit of {MAX_EXPANSION} times its size. "
                     "If it really is a table, unpack it."

@@ -1,0 +1,110 @@
+"""What a site's files hold for a study, and everything that is wrong with them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmsub.cohort import NO_LABEL
+from mmsub.data import DataLike, load_data
+from mmsub.readers.cohort import Survey, survey
+from mmsub.readers.reading import Reading
+from mmsub.study import Study, StudyLike, load_study
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """The result of `check`. Its text is what `mmsub check` prints.
+
+    Attributes:
+        problems: Each with its place and its remedy. Training needs them all mended.
+        patients: Usable patients, by class (rows) and modality (columns).
+        left_out: The columns `source`, `reason` and `count`.
+        notes: What else the reading noticed.
+    """
+
+    problems: Sequence[str]
+    patients: pd.DataFrame
+    left_out: pd.DataFrame
+    notes: Sequence[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        left_out = [f"{s}: {count:,}, {why}" for s, why, count in self.left_out.to_numpy()]
+        sections = {
+            f"Problems ({len(self.problems)})": [f"- {problem}" for problem in self.problems],
+            "Usable patients" + ("" if self.ok else ", as far as the files could be read"): (
+                self.patients.to_string().splitlines()
+            ),
+            "Left out": left_out,
+            "Notes": self.notes,
+        }
+        parts = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
+        verdict = "No problems found." if self.ok else "Mend the problems above, and check again."
+        return "\n\n".join([*parts, verdict])
+
+
+def check(
+    study: StudyLike, data: DataLike, *, overrides: Mapping[str, Any] | None = None
+) -> CheckReport:
+    """Read the files as training would or, without labels, as prediction would. Send nothing."""
+    study = load_study(study, overrides)
+    data = load_data(data, study)
+    found = survey(study, data, for_training=data.labels is not None)
+    readings = [found.labels, *found.modalities.values()]
+    notes = [note for reading in readings for note in _notes(reading)]
+    if data.labels is None:
+        notes.insert(0, "The data file has no labels, so it serves for prediction only.")
+    notes += [
+        f"{name}: not in the data file, so another site must hold it."
+        for name, modality in study.modalities.items()
+        if name not in data.modalities and data.labels and not modality.optional
+    ]
+    return CheckReport(
+        problems=list(dict.fromkeys(found.problems.found)),
+        patients=_by_class_and_modality(study, found),
+        left_out=pd.DataFrame(
+            [row for row in _left_out(found) if row[2]], columns=["source", "reason", "count"]
+        ),
+        notes=notes,
+    )
+
+
+def _notes(reading: Reading) -> list[str]:
+    counts = [f"{what}: {number:,}" for what, number in reading.counts.items()]
+    return [f"{reading.name}: {note}" for note in (*reading.notes, *counts)]
+
+
+def _by_class_and_modality(study: Study, found: Survey) -> pd.DataFrame:
+    cohort, names = found.cohort, list(found.modalities)
+    present = cohort.present(names)
+    present = np.column_stack([present, present.any(axis=1)])
+    groups = {name: cohort.labels == position for position, name in enumerate(study.classes)}
+    if (cohort.labels == NO_LABEL).all():
+        groups = {}
+    counts = [present[rows].sum(axis=0) for rows in groups.values()]
+    return pd.DataFrame(
+        [*counts, present.sum(axis=0)], index=[*groups, "Total"], columns=[*names, "Any"]
+    )
+
+
+def _left_out(found: Survey) -> Iterator[tuple[str, str, int]]:
+    labels = found.labels
+    labelled = labels.seen - labels.reasons.keys()
+    for reading in (labels, *found.modalities.values()):
+        yield reading.name, "samples that are ignored or not primary tumours", len(reading.left_out)
+        for reason, count in Counter(reading.reasons.values()).most_common():
+            yield reading.name, reason, count
+        if reading.wanted is not None and reading.name in found.cohort.inputs:
+            yield reading.name, "patients without a usable label", len(reading.seen - labelled)
+            yield reading.name, "labelled patients not in its files", len(labelled - reading.seen)
+            withheld = (labelled & reading.seen) - reading.wanted
+            yield reading.name, "patients at sites that do not hold it", len(withheld)
+    if not found.problems.found:
+        yield "labels", "patients with no modality", len(labelled - set(found.cohort.patients))

@@ -1,0 +1,16 @@
+"""`mmsub check`."""
+
+import typer
+
+from mmsub.commands._options import DataOption, SetOption, StudyArgument, parse_overrides
+
+
+def register(app: typer.Typer) -> None:
+    @app.command()
+    def check(study: StudyArgument, data: DataOption, assignments: SetOption = None) -> None:
+        """List every problem in your files, and count the usable patients. Sends nothing."""
+        from mmsub.checking import check
+
+        report = check(study, data, overrides=parse_overrides(assignments))
+        typer.echo(str(report))
+        raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,99 @@
+"""Going through the columns of a user's tables: the classes, then each possible field."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mmsub.drafting._exclusions import reason_in_heading, reason_in_values
+from mmsub.drafting._fields import Proposal, as_numbers, propose, spellings
+from mmsub.errors import MmsubError
+from mmsub.readers.numbers import decimal_mark
+from mmsub.readers.records import Records
+from mmsub.readers.spelling import heading_key, is_missing, some, value_key
+from mmsub.readers.tables import ID_HEADINGS
+from mmsub.study import MAX_CLASSES
+
+MIN_CLASS_SIZE = 5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What became of a column: a field's name and proposal, or the reason to leave it out."""
+
+    heading: str
+    name: str = ""
+    proposal: Proposal | None = None
+    reason: str = ""
+
+    def section(self) -> dict[str, Any]:
+        assert self.proposal is not None
+        is_own_name = heading_key(self.heading) == heading_key(self.name)
+        return self.proposal.section | ({} if is_own_name else {"headings": [self.heading]})
+
+
+def _values(records: Records, heading: str) -> dict[str, str]:
+    columns = records.require(heading)
+    usual = {value_key(v): v for v in spellings(cell for c in columns for cell in c.cells())}
+    return records.merge(columns, lambda cell: None if is_missing(cell) else usual[value_key(cell)])
+
+
+def find_classes(records: Records, heading: str) -> tuple[dict[str, str], list[str], list[str]]:
+    """Each patient's class, the classes from the largest, and the labels too rare to learn."""
+    labels = _values(records, heading)
+    records.reading.problems.raise_if_any()
+    counts = spellings(labels.values())
+    classes = [label for label, count in counts.most_common() if count >= MIN_CLASS_SIZE]
+    if len(classes) < 2 or len(counts) > MAX_CLASSES:
+        raise MmsubError(
+            f"{heading!r} holds {some(counts) or 'nothing'}. Choose a --label column with 2 to "
+            f"{MAX_CLASSES} classes, of at least {MIN_CLASS_SIZE} patients each."
+        )
+    kept = {patient: label for patient, label in labels.items() if label in classes}
+    return kept, classes, sorted(counts.keys() - set(classes))
+
+
+def judge_columns(
+    records: Records,
+    labels: Mapping[str, str],
+    label_heading: str,
+    *,
+    id_column: str | None,
+    site_column: str | None,
+    decimal: str | None,
+) -> list[Verdict]:
+    known = dict.fromkeys((*ID_HEADINGS, heading_key(id_column or "")), "an identifier")
+    known[heading_key(site_column or "")] = "the site"
+    verdicts = []
+    for key, heading in {heading_key(heading): heading for heading in records.headings}.items():
+        if not key:
+            continue
+        if reason := known.get(key) or reason_in_heading(heading, label_heading):
+            verdicts.append(Verdict(heading, reason=reason))
+        else:
+            verdicts.append(_judge_values(records, heading, labels, decimal))
+    return verdicts
+
+
+def _judge_values(
+    records: Records, heading: str, labels: Mapping[str, str], decimal: str | None
+) -> Verdict:
+    conflicts = records.reading.problems.found
+    conflicts.clear()
+    values = _values(records, heading)
+    if conflicts:
+        return Verdict(heading, reason=f"a patient has two values. {conflicts[0]}")
+    delimiter = records.require(heading)[0].table.delimiter
+    try:
+        mark = decimal or decimal_mark(values.values(), delimiter=delimiter, where="its numbers")
+    except MmsubError:
+        return Verdict(
+            heading, reason="its numbers could have decimals or thousands: add --decimal"
+        )
+    labelled = {patient: value for patient, value in values.items() if patient in labels}
+    if reason := reason_in_values(labelled, as_numbers(labelled, mark), labels):
+        return Verdict(heading, reason=reason)
+    if (proposal := propose(heading, values, as_numbers(values, mark))) is None:
+        return Verdict(heading, reason="too few patients share its values")
+    name = re.sub(r"[\W_]+", "_", heading.casefold().replace("%", " percent")).strip("_")
+    return Verdict(heading, name[:200], proposal)

@@ -1,0 +1,46 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+VALUES = pd.DataFrame(
+    {"cg02": [0.25, np.nan], "CG01": [0.1 + 0.2, 0.75]}, pd.Index(["P1", "P2"], name="patient_id")
+)
+SORTED = VALUES[["CG01", "cg02"]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        VALUES,
+        VALUES.to_csv(),
+        SORTED.rename(columns=str.lower).to_csv(sep=";", decimal=",", na_rep="not done"),
+        VALUES.T.rename_axis("probe").to_csv(sep="\t"),
+        VALUES.reset_index().iloc[:, ::-1].to_csv(),
+    ],
+    ids=["frame", "csv", "semicolons", "patients as columns", "ID last"],
+)
+def test_sites_agree_whatever_their_order_and_spelling(read, content):
+    inputs = read("table", content).inputs["table"]
+    np.testing.assert_array_equal(inputs.features, SORTED)
+    assert inputs.layout == "cg01\ncg02"
+
+
+@pytest.mark.parametrize("table", [VALUES.assign(note="a\nb"), VALUES.T])
+def test_the_study_chooses_the_columns(read, refusal, table):
+    inputs = read("table", table, section={"columns": ["cg01"]}).inputs["table"]
+    np.testing.assert_array_equal(inputs.features, VALUES[["CG01"]])
+    assert "lacks the study's 'cg03'" in refusal(
+        "table", table, section={"columns": ["cg02", "cg03"]}
+    )
+
+
+def test_an_unclear_orientation_is_asked_for(read, refusal):
+    content = VALUES.rename_axis(None).T.to_csv()
+    assert "patients_in" in refusal("table", content)
+    assert read("table", content, patients_in="columns").patients == ["P1", "P2"]
+
+
+def test_values_outside_the_range_and_text_are_refused(refusal):
+    message = refusal("table", VALUES * 100, section={"range": [0, 1]})
+    assert "row 2, column 'cg02': 25 is outside" in message
+    assert "column 'note': 'x' is not a number" in refusal("table", VALUES.assign(note="x"))
