@@ -1,0 +1,15 @@
+"""A self-normalising network (Klambauer et al., 2017)."""
+
+from mmsub.networks.tabular import Dropout, TabularNetwork, Widths
+
+
+class Snn(TabularNetwork):
+    """SELU layers with alpha dropout. The sizes are the paper's for copy number."""
+
+    self_normalising = True
+
+    hidden: Widths = (8192, 2048)
+    dropout: Dropout = 0.1
+
+
+PLUGIN = Snn

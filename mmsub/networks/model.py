@@ -1,0 +1,126 @@
+"""The base of every modality model that is a network."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmsub.errors import MmsubError
+from mmsub.federation.steps import Steps
+from mmsub.folds import HELD_OUT_FOLD
+from mmsub.inputs import Inputs
+from mmsub.models import Model, Trained
+from mmsub.networks.averaging import Fit, average, most_round_trips
+from mmsub.networks.imbalance import trained_log_prior
+from mmsub.networks.network import Network
+from mmsub.networks.private import descend
+from mmsub.networks.task import Examples, Task
+from mmsub.parcel import Parcel
+from mmsub.privacy.plan import Release, Releases
+from mmsub.progress import log
+from mmsub.training import Training
+from mmsub.types import Floats
+
+if TYPE_CHECKING:
+    from mmsub.study import Study
+
+_MOST_SETUP_ROUNDS = 8
+
+
+class NetworkModel(Network, Model):
+    """A subclass gives `set_up`, `build` and `batcher`."""
+
+    @abstractmethod
+    def set_up(self, modality: str, training: Training) -> Steps[Parcel]:
+        """Ask for the study-wide statistics that the network needs, in up to 8 round trips.
+
+        They become `setup`, whose `meta` also gets the `modality`. Under differential privacy
+        (`training.noise`) only releases that `releases` has planned can be asked.
+        """
+
+    def train(self, modality: str, training: Training) -> Steps[Trained]:
+        held_out = self._held_out_patients(modality, training)
+        best: Fit | None = None
+        tried = []
+        # One after another, so that only two sets of weights are kept at a time.
+        for number, choice in enumerate(self.choices()):
+            fit = yield from self.variant(number)._fit(modality, training, number, held_out)
+            tried.append({"settings": choice, "held_out_loss": fit.held_out_loss})
+            if best is None or fit.held_out_loss < best.held_out_loss:
+                best = fit
+        assert best is not None
+        if self.candidates:
+            chosen = self.choices()[best.parcel.meta["candidate"]]
+            best.summary.update(candidates=tried, chosen=chosen)
+        return Trained(best.parcel, best.parcel, best.summary)
+
+    def _fit(
+        self, modality: str, training: Training, candidate: int, held_out: int | None
+    ) -> Steps[Fit]:
+        statistics = yield from self.set_up(modality, training)
+        counts = training.inventory.modality_classes[modality]
+        prior = trained_log_prior(self.imbalance, counts)
+        setup = Parcel(
+            {**statistics.arrays, "class_counts": counts, "log_prior": prior},
+            {**statistics.meta, "modality": modality},
+        )
+        patients = _training_patients(modality, training)
+        task = Task(modality=modality, candidate=candidate, setup=setup, patients=patients)
+        if not training.noise:
+            return (yield from average(task, self, held_out=held_out))
+        if self.imbalance in ("oversample", "stratified"):
+            log.info(
+                "Under differential privacy, %s weighs its classes and repeats nobody.", modality
+            )
+        return (yield from descend(task, self, training.noise[f"modalities.{modality}.gradients"]))
+
+    def _held_out_patients(self, modality: str, training: Training) -> int | None:
+        floor = training.study.privacy.min_patients
+        if _training_patients(modality, training) < floor:
+            raise MmsubError(
+                f"Fewer than {floor} patients with {modality} are left to train its network. Add "
+                "patients, or use the linear model."
+            )
+        if training.noise or not (self.patience or self.candidates):
+            return None
+        held_out = int(training.inventory.modality_folds[modality][HELD_OUT_FOLD])
+        if held_out < floor:
+            raise MmsubError(
+                f"Fewer than {floor} patients with {modality} are held out, too few to stop early "
+                "or choose among candidates. Lower inner_folds, or give its model "
+                "'patience: null' and no candidates."
+            )
+        return held_out
+
+    def logits(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
+        from mmsub.networks.torch.running import run_network
+
+        return run_network(self.examples(fitted, inputs, study), [fitted["weights"]])
+
+    def represent(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
+        from mmsub.networks.torch.running import run_network
+
+        return run_network(self.examples(fitted, inputs, study), [fitted["weights"]], "represent")
+
+    def examples(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Examples:
+        """`inputs` as the fitted network takes them, with the settings that were chosen."""
+        network = self.variant(fitted.meta["candidate"])
+        return Examples(network, fitted, study, inputs, np.empty(0, np.intp), learning=False)
+
+    def most_rounds(self) -> int:
+        variants = map(self.variant, range(len(self.choices())))
+        return sum(
+            _MOST_SETUP_ROUNDS + max(most_round_trips(v), v.private_steps + 2) for v in variants
+        )
+
+    def releases(self) -> Releases:
+        if self.candidates:
+            raise MmsubError(
+                f"Choosing among the {self.kind} model's candidates would release held-out losses "
+                "that differential privacy does not cover. Keep one value of each."
+            )
+        return {"gradients": Release("training", 1, self.private_steps, self.private_rate)}
+
+
+def _training_patients(modality: str, training: Training) -> int:
+    return int(np.delete(training.inventory.modality_folds[modality], HELD_OUT_FOLD).sum())

@@ -1,0 +1,89 @@
+"""A site's part of one round."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmsub.errors import MmsubError
+from mmsub.networks.imbalance import class_weights, epoch_batches
+from mmsub.networks.network import Network
+from mmsub.networks.task import Examples
+from mmsub.networks.torch.running import batch_on, device_of
+from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, trainable
+from mmsub.types import Floats
+
+
+@dataclass(frozen=True)
+class LocalResult:
+    """`count` is the site's patients, each weighted as the remedy for imbalance weighs them."""
+
+    weights: Floats
+    count: float
+    loss: float
+
+
+def train_locally(examples: Examples, pieces: Sequence[Floats], seed: int) -> LocalResult:
+    network, device = examples.network, device_of(examples.study)
+    module = restore(examples, pieces).to(device).train()
+    for layer in batch_norms(module, frozen=True):
+        layer.eval()
+    with seeded(seed, device):
+        loss = _run_epochs(module, examples, device, np.random.default_rng(seed))
+    if not np.isfinite(loss):
+        raise MmsubError("A network's training loss is not finite. Lower its learning_rate.")
+    weights = class_weights(network.imbalance, examples.setup["class_counts"])
+    return LocalResult(flatten(module), float(weights[examples.labels].sum()), loss)
+
+
+def _run_epochs(
+    module: nn.Module, examples: Examples, device: torch.device, generator: np.random.Generator
+) -> float:
+    """Returns the mean loss."""
+    network, class_counts = examples.network, examples.setup["class_counts"]
+    parameters = trainable(module)
+    shared = [parameter.detach().clone() for parameter in parameters] if network.proximal else []
+    optimiser = _optimiser(network, parameters)
+    on_gpu = device.type == "cuda"
+    mixed = on_gpu if network.mixed_precision is None else network.mixed_precision
+    # An older GPU has only float16, whose small gradients vanish unless the loss is scaled.
+    half = mixed and on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
+    scaler = torch.amp.GradScaler(device.type, enabled=half)
+    labels = torch.as_tensor(examples.labels, dtype=torch.long, device=device)
+    weights = torch.ones(len(labels), device=device)
+    if network.imbalance == "loss_weights" and len(labels):
+        own = class_weights(network.imbalance, class_counts)[examples.labels]
+        # The site's total weight goes into its count, so here they average 1.
+        weights = torch.as_tensor(own / own.mean(), dtype=torch.float32, device=device)
+
+    losses = []
+    for _ in range(network.local_epochs):
+        for rows in epoch_batches(
+            examples.labels,
+            network.imbalance,
+            class_counts,
+            batch_size=network.batch_size,
+            generator=generator,
+        ):
+            batch = batch_on(device, examples, rows)
+            with torch.autocast(device.type, torch.half if half else torch.bfloat16, enabled=mixed):
+                loss = (network.losses(module, batch, labels[rows]) * weights[rows]).mean()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimiser)
+            for parameter, anchor in zip(parameters, shared, strict=False):
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach() - anchor, alpha=network.proximal)
+            scaler.step(optimiser)
+            scaler.update()
+            optimiser.zero_grad()
+            losses.append(loss.detach())
+    return float(torch.stack(losses).mean()) if losses else 0.0
+
+
+def _optimiser(network: Network, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    rate, decay = network.learning_rate, network.weight_decay
+    if network.optimiser == "sgd":
+        return torch.optim.SGD(parameters, lr=rate, weight_decay=decay)
+    return torch.optim.AdamW(parameters, lr=rate, weight_decay=decay, fused=True)

@@ -1,0 +1,74 @@
+"""Between a module and the flat vector that travels: parameters, then BatchNorm's statistics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from mmsub.errors import MmsubError
+from mmsub.networks.task import Examples
+from mmsub.types import Floats
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's generators for the block, and leave the caller's as they were."""
+    on_gpu = device is not None and device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_gpu else []):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def batch_norms(module: nn.Module, *, frozen: bool) -> list[_BatchNorm]:
+    return [
+        layer
+        for layer in module.modules()
+        if isinstance(layer, _BatchNorm) and (layer.affine and not trainable(layer)) == frozen
+    ]
+
+
+def _travelling(module: nn.Module) -> list[Tensor]:
+    layers = batch_norms(module, frozen=False)
+    statistics = [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var)]
+    return [*trainable(module), *(buffer for buffer in statistics if buffer is not None)]
+
+
+def flatten(module: nn.Module) -> Floats:
+    return torch.cat([tensor.detach().cpu().reshape(-1) for tensor in _travelling(module)]).numpy()
+
+
+def restore(examples: Examples, pieces: Sequence[Floats]) -> nn.Module:
+    """The network on the CPU with these weights, or with none as it starts."""
+    study = examples.study
+    with seeded(study.seed):
+        module = examples.network.build(examples.setup, examples.inputs, study, starting=not pieces)
+    if not pieces:
+        return module
+    tensors = _travelling(module)
+    edges = np.cumsum([0, *map(len, pieces)])
+    if edges[-1] != sum(tensor.numel() for tensor in tensors):
+        raise MmsubError(
+            "A network's weights do not fit its settings. Copy the model again, and use the "
+            "versions of mmsub and its libraries that trained it."
+        )
+    start = 0
+    for tensor in tensors:
+        stop = start + tensor.numel()
+        parts = [
+            piece[max(start - edge, 0) : stop - edge]
+            for piece, edge in zip(pieces, edges, strict=False)
+            if edge < stop
+        ]
+        values = torch.from_numpy(np.concatenate(parts, dtype=np.float32)).view(tensor.shape)
+        tensor.data = values if tensor.is_contiguous() else tensor.data.copy_(values)
+        start = stop
+    return module
