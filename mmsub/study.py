@@ -77,6 +77,7 @@ class Study(Settings):
             for label in (name, *self.label_aliases.get(name, ())):
                 if meanings.setdefault(label.casefold(), name) != name:
                     raise ValueError(f"The label {label!r} has two meanings. Keep one.")
+        self.fusion.check(self.classes)
         return self
 
     @property

@@ -1,7 +1,7 @@
 """What every fusion provides."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from mmsub.errors import MmsubError
@@ -34,6 +34,9 @@ class Fusion(Plugin):
     @abstractmethod
     def most_rounds(self) -> int:
         """The most round trips that `train` can take. Sites refuse more."""
+
+    def check(self, classes: Sequence[str]) -> None:
+        """Raise `ValueError` if the settings do not fit the study's classes."""
 
     def releases(self) -> Releases:
         """What `train` releases under differential privacy, with shares that add up to 1."""

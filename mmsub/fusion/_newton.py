@@ -8,7 +8,7 @@ import numpy as np
 from mmsub.errors import MmsubError
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.steps import Steps, ask
-from mmsub.fusion._terms import SHARED, starting_weights, terms
+from mmsub.fusion._terms import SHARED, Pairs, row_owners, starting_weights, terms
 from mmsub.outputs import combination_members, combination_names, held_out_at
 from mmsub.parcel import Parcel
 from mmsub.probabilities import log_softmax
@@ -31,6 +31,7 @@ class FusionGradients(Question):
 
     held_out: dict[str, Attached]
     bias: bool
+    pairs: Pairs
     combinations: tuple[int, ...]
     patients: tuple[int, ...]
     fusion: Attached
@@ -47,13 +48,14 @@ class FusionGradients(Question):
 
     def answer(self, site: "Site") -> Arrays:
         held_out = held_out_at(site, self.held_out)
-        values = terms(held_out.outputs, bias=self.bias)
+        values = terms(held_out.outputs, bias=self.bias, pairs=self.pairs)
         weights, combinations = self.fusion["weights"], np.array(self.combinations)
         count, rows, classes = weights.shape
         used = held_out.outputs.combinations & combinations[:, None] == combinations[:, None]
         # The shared weights see all that a patient has, and every combination sees the bias.
-        seen = combination_members(np.where(combinations == SHARED, -1, combinations), rows)
-        seen[:, -1] = True
+        modalities = len(self.held_out)
+        sees = np.where(combinations == SHARED, -1, combinations | 1 << modalities)
+        seen = combination_members(sees, modalities + 1)[:, row_owners(modalities, self.pairs)]
         values = values * seen[:, None, :, None]
 
         log_probabilities = log_softmax(np.einsum("knrc,krc->knc", values, weights))
@@ -72,12 +74,18 @@ class FusionGradients(Question):
 
 
 def fit_exactly(
-    held_out: Mapping[str, Parcel], training: Training, *, bias: bool, penalty: float, shrink: float
+    held_out: Mapping[str, Parcel],
+    training: Training,
+    *,
+    bias: bool,
+    pairs: Pairs,
+    penalty: float,
+    shrink: float,
 ) -> Steps[Parcel]:
     """The shared weights are pulled to their start, and each combination's to the shared ones."""
     combinations = (SHARED, *_own_combinations(training))
     patients = tuple(training.inventory.held_out_with(number) for number in combinations)
-    start = starting_weights(training, SHARED, bias=bias)
+    start = starting_weights(training, SHARED, bias=bias, pairs=pairs)
     ridge = np.array([penalty] + [shrink] * (len(combinations) - 1))[:, None]
     best = trial = np.tile(start.ravel(), (len(combinations), 1))
     known: Arrays = {}
@@ -91,6 +99,7 @@ def fit_exactly(
             FusionGradients(
                 held_out=dict(held_out),
                 bias=bias,
+                pairs=pairs,
                 combinations=combinations,
                 patients=patients,
                 fusion=Parcel({"weights": trial.reshape(-1, *start.shape)}),
@@ -114,8 +123,11 @@ def fit_exactly(
             direction = np.linalg.solve(hessian, gradient[..., None])[..., 0]
             trial = best - step * direction
         if (np.vecdot(gradient, direction) < _TOLERANCE).all():
-            weights = trial.reshape(-1, *start.shape)
-            return Parcel({"combinations": np.array(combinations), "weights": weights})
+            weights, contrasts = np.split(trial.reshape(-1, *start.shape), [len(held_out) + 1], 1)
+            return Parcel(
+                {"combinations": combinations, "weights": weights, "contrasts": contrasts},
+                {"pairs": pairs},
+            )
     raise MmsubError(f"The fusion did not converge in {MAX_ROUNDS} rounds. Raise fusion.penalty.")
 
 

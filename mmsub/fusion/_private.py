@@ -1,7 +1,7 @@
 """The weighted-logits fusion under differential privacy: a few clipped steps on held-out patients.
 
-The noise allows no weights of their own for combinations. Each starts from what suits its number
-of modalities, and all move by the same amounts.
+The noise allows no contrasts, and no weights of their own for combinations. Each combination starts
+from what suits its number of modalities, and all move by the same amounts.
 """
 
 from collections.abc import Iterator, Mapping
@@ -81,4 +81,5 @@ def fit_privately(
         moved = moved - (total["gradient"] + penalty * moved) / (
             _CURVATURE * patients + 4 * penalty
         )
-    return Parcel({"combinations": np.array(combinations), "weights": start + moved})
+    arrays = {"combinations": combinations, "weights": start + moved, "contrasts": start[:, :0]}
+    return Parcel(arrays, {"pairs": []})

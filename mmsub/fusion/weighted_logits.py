@@ -1,18 +1,20 @@
 """The paper's equation 1: a weight for each modality and class, and a bias for each class."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from pydantic import PositiveFloat
+import numpy as np
+from pydantic import Field, PositiveFloat
 
 from mmsub.federation.steps import Steps
 from mmsub.fusion import Fusion
 from mmsub.fusion._newton import MAX_ROUNDS, fit_exactly
 from mmsub.fusion._private import PRIVATE_RELEASES, fit_privately
-from mmsub.fusion._terms import terms
+from mmsub.fusion._terms import row_owners, terms
 from mmsub.outputs import Outputs
 from mmsub.parcel import Parcel
 from mmsub.privacy.plan import Releases
+from mmsub.settings import unknown_name
 from mmsub.training import Training
 from mmsub.types import Floats
 
@@ -26,19 +28,29 @@ class WeightedLogits(Fusion):
     The first are shared, and serve any combination that has none of its own.
 
     Attributes:
+        contrasts: Pairs of classes that are hard to tell apart. Each modality's difference between
+            the two gets weights of its own, beyond equation 1.
         penalty: The pull of the shared weights towards equal ones.
         shrink: The pull of each combination's weights towards the shared ones.
     """
 
     bias: bool = True
+    contrasts: tuple[tuple[str, str], ...] = Field(default=(), max_length=16)
     penalty: PositiveFloat = 2
     shrink: PositiveFloat = 10
 
     def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
         if training.noise:
             return fit_privately(held_out, training, bias=self.bias)
+        position = training.study.classes.index
+        pairs = tuple((position(first), position(second)) for first, second in self.contrasts)
         return fit_exactly(
-            held_out, training, bias=self.bias, penalty=self.penalty, shrink=self.shrink
+            held_out,
+            training,
+            bias=self.bias,
+            pairs=pairs,
+            penalty=self.penalty,
+            shrink=self.shrink,
         )
 
     def logits(self, fitted: Parcel, outputs: Outputs, study: "Study") -> Floats:
@@ -48,7 +60,15 @@ class WeightedLogits(Fusion):
         """What each modality, and then the bias, adds to each patient's fused logits."""
         # With no match, argmax gives the first: the shared weights.
         own = (outputs.combinations[:, None] == fitted["combinations"]).argmax(axis=1)
-        return fitted["weights"][own] * terms(outputs, bias=self.bias)
+        weights = np.concatenate([fitted["weights"], fitted["contrasts"]], axis=1)
+        pairs, modalities = fitted.meta["pairs"], len(outputs.modalities)
+        by_owner = np.eye(modalities + 1)[:, row_owners(modalities, pairs)]
+        return by_owner @ (weights[own] * terms(outputs, bias=self.bias, pairs=pairs))
+
+    def check(self, classes: Sequence[str]) -> None:
+        for name in (name for pair in self.contrasts for name in pair):
+            if name not in classes:
+                raise ValueError(f"fusion.contrasts: {unknown_name('class', name, list(classes))}")
 
     def most_rounds(self) -> int:
         return MAX_ROUNDS

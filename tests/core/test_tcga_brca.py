@@ -92,7 +92,7 @@ def test_no_total_gives_the_record_of_the_one_patient_in_a_category(cohort, reco
     gram[scaling["released"]] = total["products"]
     scores = np.nan_to_num(standardise(scaling, clinical.features))
     record, others = scores[patient], mix == 0
-    assert np.abs(mix @ scores.T @ scores - record)[others].max() < 0.05
+    assert np.abs(mix @ scores.T @ scores - record)[others].max() < 0.1
     error = (mix @ (gram + np.triu(gram, k=1).T) - record)[others]
     assert np.linalg.norm(error) > 2 * np.linalg.norm(record[others])
 

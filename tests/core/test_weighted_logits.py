@@ -40,6 +40,23 @@ def test_the_weights_minimise_equation_1_on_out_of_fold_logits(bias):
     assert fusion["weights"][1] == pytest.approx(x_alone, abs=2e-3)
 
 
+def test_a_contrast_adds_each_modalitys_difference_to_its_two_classes():
+    cohort = make_cohort(900, absent=0)
+    study = make_study(**{"fusion.contrasts": [["a", "b"]]})
+    model = run(study, cohort).model
+    outputs = model.outputs(cohort)
+    own = model.fusion["combinations"].tolist().index(3)
+    weights, contrasts = model.fusion["weights"][own], model.fusion["contrasts"][own]
+    logits = outputs.logits - outputs.log_priors
+    expected = (weights[:2] * (logits - logits.mean(axis=2, keepdims=True))).sum(axis=1) + weights[
+        2
+    ]
+    half_difference = (logits[..., 0] - logits[..., 1]) / 2
+    expected[:, :2] += half_difference @ contrasts[:, :2] * [1, -1]
+    assert np.abs(contrasts[:, :2]).min() > 1e-4
+    assert study.fusion.logits(model.fusion, outputs, study) == pytest.approx(expected)
+
+
 def test_a_combination_that_no_site_holds_is_fused():
     study, whole = make_study(), make_cohort(600, absent=0, sites=2)
     first = np.array(whole.sites) == "site0"

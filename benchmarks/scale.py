@@ -1,0 +1,67 @@
+"""How time and memory grow with patients, sites, features and modalities, on made-up tables.
+
+There is no peer. `ratio` is the worst case's growth in size over its growth in time.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from benchmarks._processes import cost_of
+
+_CLASSES = ["a", "b", "c", "d"]
+_BASE = {"patients": 1000, "sites": 31, "widths": (95, 30, 192)}
+# Each case, and how many times larger its job is.
+_CASES: dict[str, tuple[dict[str, Any], float]] = {
+    "base": ({}, 1),
+    "ten_times_the_patients": ({"patients": 10_000}, 10),
+    "100_sites": ({"sites": 100}, 100 / 31),
+    "2048_wide": ({"widths": (95, 30, 2048)}, 2173 / 317),
+    "eight_modalities": ({"widths": (95, 30, 192) * 2 + (95, 117)}, 8 / 3),
+}
+
+
+def run(arguments: list[str]) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    for name, (change, _) in _CASES.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            _write_study(folder, **_BASE | change)
+            files = (folder / "study.yaml", "--data", folder / "data.yaml", "--out", folder)
+            cost = cost_of("simulate", *files, "--overwrite", repeats=1)
+            record = json.loads((folder / "run.json").read_text())
+        megabytes = round(max(record["bytes_sent"].values()) / 1e6, 1)
+        results[name] = {**cost._asdict(), "rounds": record["rounds"], "megabytes_sent": megabytes}
+        print(name, results[name], flush=True)
+    base = results["base"]["seconds"]
+    ratios = [size * base / results[n]["seconds"] for n, (_, size) in _CASES.items() if size > 1]
+    return {**results, "ratio": round(min(ratios), 2)}
+
+
+def _write_study(folder: Path, *, patients: int, sites: int, widths: tuple[int, ...]) -> None:
+    generator = np.random.default_rng(0)
+    ids = pd.Index([f"P{number}" for number in range(patients)], name="patient_id")
+    labels = generator.choice(len(_CLASSES), patients, p=[0.5, 0.22, 0.18, 0.1])
+    columns = {"label": np.take(_CLASSES, labels), "site": np.arange(patients) % sites}
+    pd.DataFrame(columns, ids).to_csv(folder / "labels.csv")
+    names = [f"table{number}" for number in range(len(widths))]
+    for name, width in zip(names, widths, strict=True):
+        # Like real features, these are mixes of factors whose strengths fall off.
+        factors = generator.normal(size=(patients, min(width, 256)))
+        factors[:, 2:6] += 1.2 * np.eye(len(_CLASSES))[labels]
+        factors /= np.sqrt(1 + np.arange(factors.shape[1]))
+        values = factors @ generator.normal(size=(factors.shape[1], width))
+        values += generator.normal(0, 0.3, values.shape)
+        table = pd.DataFrame(values, ids).add_prefix("f")[generator.random(patients) < 0.9]
+        table.to_parquet(folder / f"{name}.parquet")
+    study = {"classes": _CLASSES, "modalities": dict.fromkeys(names, "table")}
+    data = {
+        "labels": {"path": "labels.csv", "column": "label", "site_column": "site"},
+        "modalities": {name: {"path": f"{name}.parquet"} for name in names},
+    }
+    (folder / "study.yaml").write_text(json.dumps(study))
+    (folder / "data.yaml").write_text(json.dumps(data))
