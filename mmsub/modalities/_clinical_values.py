@@ -10,7 +10,7 @@ from mmsub.readers.records import Column
 from mmsub.readers.spelling import is_missing, some, value_key
 
 # Each unit's size, among those that it can be converted to.
-_UNITS = (
+_UNITS: tuple[dict[str | None, float], ...] = (
     {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25},
     {"mm": 1, "cm": 10, "m": 1000, "in": 25.4},
     {"g": 1, "kg": 1000, "lb": 453.59237},
@@ -96,7 +96,7 @@ class ValueReader:
         lowest, highest = self.field.range
         sizes = next((sizes for sizes in _UNITS if self.field.unit in sizes), {})
         for unit, size in sizes.items():
-            if lowest <= number * size / sizes[self.field.unit or ""] <= highest:
+            if lowest <= number * size / sizes[self.field.unit] <= highest:
                 return (
                     f"If the column is in {unit}, add `fields: {{{self.name}: {{unit: {unit}}}}}` "
                     f"to the data file. Otherwise: {self._how_to_map(cell, 'NUMBER')}"

@@ -46,7 +46,7 @@ def _in_table_order(found: FileCalls, columns: Integers, reading: Reading) -> In
         genes, by_alias = table.identify(found.gene_names)
     except ValueError as error:
         raise MmsubError(f"{found.origin}: {error}. Remove the column that is wrong.") from None
-    unknown = np.flatnonzero(genes == UNKNOWN_GENE)
+    unknown = np.flatnonzero(genes == UNKNOWN_GENE).tolist()
     dates = sum(any(_DATE.fullmatch(names[row]) for names in found.gene_names) for row in unknown)
     reading.count("genes dropped because a spreadsheet made a date of the symbol", dates)
     reading.count("genes dropped as non-coding, on Y or unknown", len(unknown) - dates)

@@ -25,6 +25,7 @@ GENE_HEADINGS = (
 GENE_ANNOTATIONS = (
     *GENE_HEADINGS,
     *("cytoband", "description", "chromosome", "chrom", "chr", "start", "end", "strand"),
+    *("note", "notes", "comment", "comments", "remarks"),
 )
 _VALUE_HEADINGS = ("value", "call", "cna", "alteration", "copynumber")
 _SEGMENT_HEADINGS = ("segmean", "segmentmean")
@@ -80,7 +81,7 @@ def _headings_are_genes(headings: Sequence[str], *, has_gene_column: bool) -> bo
     spread = headings[:: 1 + len(headings) // 400]
     names = [name if could_be_entrez or not name.isdecimal() else "" for name in spread]
     genes, by_alias = gene_table().identify([names])
-    return np.count_nonzero((genes != UNKNOWN_GENE) & ~by_alias) > max(10, len(names) / 4)
+    return int(np.count_nonzero((genes != UNKNOWN_GENE) & ~by_alias)) > max(10, len(names) / 4)
 
 
 def _text_first(sheet: Sheet, keys: Sequence[str], text: Collection[str]) -> tuple[Sheet, int]:

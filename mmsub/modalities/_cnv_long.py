@@ -29,7 +29,7 @@ def read_long(
     """The names of the genes, the samples, and the calls. A pair without a row is unmeasured."""
     rows_of: dict[tuple[str, ...], int] = {}
     columns_of: dict[str, int] = {}
-    highest = np.full((0, 0), UNMEASURED, dtype=np.int8)
+    highest: Integers = np.full((0, 0), UNMEASURED, dtype=np.int8)
     negated_lowest = highest.copy()
     first_row = sheet.first_row
     with progress(f"Reading {sheet.origin}") as advance:

@@ -12,7 +12,12 @@ from mmsub.modalities._genes import UNMEASURED
 from mmsub.types import Array, Integers
 
 # One copy is a loss, three or four are a gain, and five or more an amplification.
-_THRESHOLDS = {"log2": (-1.1, -0.25, 0.2, 1.1), "absolute": (0.5, 1.5, 2.5, 4.5)}
+# cBioPortal's call of -1.5, a partial deep deletion, becomes -2.
+_THRESHOLDS = {
+    "calls": (-1.25, -0.5, 0.5, 1.5),
+    "log2": (-1.1, -0.25, 0.2, 1.1),
+    "absolute": (0.5, 1.5, 2.5, 4.5),
+}
 _VALUES_TO_JUDGE = 1000
 
 
@@ -36,7 +41,7 @@ class Caller:
 
     def __init__(self, source: CnvSource, origin: str) -> None:
         self.scale = source.scale
-        self.thresholds = source.thresholds or _THRESHOLDS.get(source.scale, ())
+        self.thresholds = source.thresholds or _THRESHOLDS[source.scale]
         self.origin = origin
         self.measured = self.two_or_more = 0
         self.any_negative = False
@@ -44,16 +49,16 @@ class Caller:
 
     def calls(self, values: Array, where: Callable[..., str]) -> Integers:
         """`where` names the place in the file of an index into `values`."""
-        if values.dtype == np.int8:
-            missing, is_call = np.False_, np.abs(values) <= 2
-        else:
-            missing = np.isnan(values)
-            is_call = missing | (values == -1.5) | (values == np.clip(np.rint(values), -2, 2))
+        missing = values != values
+        is_call = np.abs(values) <= 2
+        # Once a value is no call, the rest need not be looked at.
+        if values.dtype != np.int8 and self.all_calls:
+            is_call = missing | (values == -1.5) | (is_call & (values == np.rint(values)))
         self.all_calls &= bool(is_call.all())
         negative = values < 0
         self.any_negative |= bool(negative.any())
-        self.measured += values.size - np.count_nonzero(missing)
-        self.two_or_more += np.count_nonzero(values >= 1.5)
+        self.measured += values.size - int(np.count_nonzero(missing))
+        self.two_or_more += int(np.count_nonzero(values > 1))
         if self.scale == "calls" and not self.all_calls:
             at = np.unravel_index(is_call.argmin(), values.shape)
             raise MmsubError(
@@ -70,8 +75,7 @@ class Caller:
         if self.scale == "calls" and values.dtype == np.int8:
             return values
         calls = np.full(values.shape, -2, dtype=np.int8)
-        # cBioPortal's -1.5, a partial deep deletion, falls below the first of these.
-        for threshold in self.thresholds or (-1.25, -0.5, 0.5, 1.5):
+        for threshold in self.thresholds:
             calls += values >= threshold
         calls[missing] = UNMEASURED
         return calls

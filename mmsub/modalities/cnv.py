@@ -11,6 +11,8 @@ from mmsub.inputs import Inputs
 from mmsub.modalities import Modality, _cnv_features
 from mmsub.modalities._cnv_scale import CnvSource
 from mmsub.modalities._genes import UNKNOWN_GENE, UNMEASURED, gene_table
+from mmsub.progress import log
+from mmsub.readers.spelling import some
 from mmsub.types import Floats
 
 if TYPE_CHECKING:
@@ -73,6 +75,13 @@ class Cnv(Modality):
         for row in np.flatnonzero(~covered):
             reading.unusable(patients[row], f"under {self.min_coverage:.0%} of genes measured")
         features = _cnv_features.features(calls, self.genes)
+        if patients and (absent := np.flatnonzero(np.isnan(features).all(axis=0))).size:
+            names = self.feature_names()
+            log.warning(
+                "%s has no calls for %s. Check that it is not cut off.",
+                found.origin,
+                some(names[feature] for feature in absent),
+            )
         inputs = Inputs(patients, features, self.feature_names(), details=list(calls))
         return inputs.take(np.flatnonzero(covered))
 

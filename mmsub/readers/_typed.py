@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from mmsub.errors import MmsubError
+from mmsub.readers._limits import check_expansion, check_size
 from mmsub.readers.spelling import heading_key, some
 
 if TYPE_CHECKING:
@@ -17,14 +18,6 @@ if TYPE_CHECKING:
 
 MAX_SHEET_ROWS = 1 << 20
 _CELLS_PER_BATCH = 4_000_000
-
-
-def check_size(size: int, max_bytes: int, origin: object) -> None:
-    if size > max_bytes:
-        raise MmsubError(
-            f"{origin} expands past the limit of {max_bytes >> 20:,} MB for such a table. "
-            "Keep only the rows and columns that the study needs."
-        )
 
 
 def workbook_chunks(
@@ -36,6 +29,7 @@ def workbook_chunks(
         sizes = [member.file_size for member in zipfile.ZipFile(file).infolist()]
         # XML is slow to read, so a workbook may have less of it than a text file has text.
         check_size(sum(sizes), max_bytes // 2, path)
+        check_expansion(sum(sizes), path.stat().st_size, path)
         with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         chosen = _choose_sheet(book.worksheets, sheet, path)

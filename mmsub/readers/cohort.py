@@ -19,7 +19,7 @@ from mmsub.readers.spelling import some, value_key
 from mmsub.settings import unknown_name
 from mmsub.study import Study
 
-_ZEROS_AND_PUNCTUATION = re.compile(r"(?<!\d)0+(?=\d)|[\W_]+")
+_LETTERS_OR_NUMBER = re.compile(r"[^\W\d_]|\d+")
 
 
 @dataclass(frozen=True)
@@ -119,11 +119,11 @@ def _site_modalities(
 
 def _check_matches(labels: Reading, modalities: Mapping[str, Reading], problems: Problems) -> None:
     for one, other in combinations([labels, *modalities.values()], 2):
-        loose = {_ZEROS_AND_PUNCTUATION.sub("", p): p for p in sorted(other.seen - one.seen)}
+        loose = {_loosely(p): p for p in sorted(other.seen - one.seen)}
         near = [
             (patient, loose[key])
             for patient in sorted(one.seen - other.seen)
-            if (key := _ZEROS_AND_PUNCTUATION.sub("", patient)) in loose
+            if (key := _loosely(patient)) in loose
         ]
         shared = one.seen & other.seen
         if near:
@@ -138,3 +138,7 @@ def _check_matches(labels: Reading, modalities: Mapping[str, Reading], problems:
                 f"labels ({some(sorted(one.seen), 3)}). Add `patient_ids:` to the data file, "
                 "with a pattern or a table that leads from samples to patients."
             )
+
+
+def _loosely(patient: str) -> tuple[str, ...]:
+    return tuple(part.lstrip("0") for part in _LETTERS_OR_NUMBER.findall(patient))

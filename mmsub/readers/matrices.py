@@ -14,7 +14,7 @@ from mmsub.readers.numbers import decimal_mark, parse_number
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import check_id
 from mmsub.readers.sheets import Sheet, open_sheet
-from mmsub.readers.spelling import clean, is_missing
+from mmsub.readers.spelling import clean, is_missing, is_summary
 from mmsub.readers.streams import CHUNK_BYTES
 from mmsub.readers.tables import ID_HEADINGS, limited_blocks, split_rows
 from mmsub.types import Array
@@ -80,7 +80,9 @@ def patients_of(
     """The positions in `names` of each wanted patient."""
     positions: dict[str, list[int]] = {}
     for position, name in enumerate(names):
-        check_id(name, f"{origin}, sample {position + 1},")
+        if is_summary(name):
+            continue
+        check_id(name, f"{origin}: sample {position + 1}")
         patient = reading.patient_of(name, is_sample=is_sample)
         if patient is not None and reading.wants(patient):
             positions.setdefault(patient, []).append(position)
@@ -116,7 +118,7 @@ def read_blocks(
                 cells, rest = _split_labels(line, delimiter, label_columns)
                 if skip_rows:
                     skip_rows -= 1
-                elif rest is None and cells[0].startswith("#"):
+                elif is_summary(cells[0]) or (rest is None and cells[0].startswith("#")):
                     continue
                 elif rest is None:
                     raise MmsubError(parser.wrong_width(number, 0))

@@ -10,7 +10,7 @@ from mmsub.data import PatientIdRules, RecordsSource
 from mmsub.errors import MmsubError
 from mmsub.readers.patients import PatientIds
 from mmsub.readers.reading import Reading
-from mmsub.readers.spelling import heading_key, is_missing, some, value_key
+from mmsub.readers.spelling import heading_key, is_missing, is_summary, some, value_key
 from mmsub.readers.tables import (
     ID_HEADINGS,
     PATIENT_HEADINGS,
@@ -134,7 +134,10 @@ def find_id_column(
 
 def check_id(name: str, where: str) -> None:
     if is_missing(name):
-        raise MmsubError(f"{where} has values but no ID. Fill it in, or delete those values.")
+        raise MmsubError(
+            f"{where} has values but no ID. "
+            "Fill it in, or delete it if it is no patient's, such as units."
+        )
     if _ROUNDED_ID.fullmatch(name):
         raise MmsubError(f"{where}: a spreadsheet rounded the ID {name}. Export the IDs as text.")
 
@@ -157,8 +160,9 @@ def _patients(table: Table, id_column: str | None, reading: Reading) -> list[str
         patient = None
         # A lone cell is a footnote, unless it could be the ID of a patient without values.
         is_lone = sum(bool(cell.strip()) for cell in table.rows[row]) == 1
-        if is_lone and (" " in names[row] or not names[row]) and table.rows[row][0].strip():
-            reading.count("notes between or below the rows, skipped")
+        is_note = is_lone and (" " in names[row] or not names[row]) and table.rows[row][0].strip()
+        if is_note or is_summary(names[row]):
+            reading.count("rows of notes or totals, skipped")
         elif is_primary and reading.ids.patient_of(samples[row]) is not None:
             check_id(names[row], table.where(row, column))
             patient = reading.patient_of(names[row], is_sample=is_sample)

@@ -13,11 +13,12 @@ _LOOKALIKES = str.maketrans(
 _KEPT_AS_TEXT = re.compile(r"""="(.*)"|'([^']+)""")
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 _NOT_A_WORD = re.compile(r"[\W_]+")
-_JOINERS = re.compile(r"[ _]|(?<=[a-z])-(?=[a-z])")
+_JOINERS = re.compile(r"[ _]|(?<=[a-z])(-(?=[a-z])|\.$)")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "median")
 _BOOLEANS = {"true": "yes", "false": "no"}
 _MISSING = re.compile(
     r"[\[(<]?(|-+|\.|\?+|#?n[./]?a\.?|nan|nat|null|none|\\n|n[./]?d\.?|unk(nown)?|missing|pending"
-    r"|blank|empty|discrepancy|completed|redacted|#(value!|div/0!|ref!|num!|null!|name\?)"
+    r"|blank|empty|discrepancy|completed|redacted|#null!"
     r"|not(available|applicable|evaluated|reported|done|performed|assessed|tested|known|recorded"
     r"|collected|specified|allowedtocollect))[\])>]?"
 )
@@ -48,6 +49,11 @@ def value_key(value: str) -> str:
 
 def is_missing(value: str) -> bool:
     return _MISSING.fullmatch(value_key(value)) is not None
+
+
+def is_summary(name: str) -> bool:
+    """True for what stands in place of an ID in a row of totals, or in a pasted code fence."""
+    return name.startswith("```") or name.casefold().rstrip(":") in _SUMMARIES
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:

@@ -6,17 +6,15 @@ import os
 import zlib
 from collections.abc import Iterator
 from io import BufferedReader
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from mmsub.errors import MmsubError
 from mmsub.readers import _typed
+from mmsub.readers._limits import ANY_EXPANSION_BYTES, check_expansion, check_size
 
 CHUNK_BYTES = 4 << 20
-# Real copy-number calls shrink about 100 times. Deflate cannot pass 1,032.
-MAX_EXPANSION = 400
 _DEFLATE_MAX_EXPANSION = 1032
-_ANY_EXPANSION_BYTES = 32 << 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 _NOT_TABLES = {
@@ -48,12 +46,12 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
             elif start.startswith(b"\x1f\x8b"):
                 chunks = _as_utf8(unpacked(file, path, max_bytes), path)
             else:
-                _typed.check_size(os.fstat(file.fileno()).st_size, max_bytes, path)
+                check_size(os.fstat(file.fileno()).st_size, max_bytes, path)
                 chunks = _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""), path)
             total = 0
             for chunk in chunks:
                 total += len(chunk)
-                _typed.check_size(total, max_bytes, path)
+                check_size(total, max_bytes, path)
                 yield chunk
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise MmsubError(f"{path} is a cut-off or damaged gzip file. Copy it again.") from None
@@ -74,13 +72,16 @@ def unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes
         )
     file.seek(0)
     with gzip.open(file) as content:
-        while chunk := content.read(CHUNK_BYTES):
-            if content.tell() > max(_ANY_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
-                raise MmsubError(
-                    f"{path} expands past the limit of {MAX_EXPANSION} times its size. "
-                    "If it really is a table, unpack it."
-                )
-            yield chunk
+
+        def read() -> bytes:
+            chunk = content.read(CHUNK_BYTES)
+            check_expansion(content.tell(), file.tell(), path)
+            return chunk
+
+        chunks = iter(read, b"")
+        # Reading ahead refuses a bad file before any time is spent on its rows.
+        yield from list(islice(chunks, 2 * ANY_EXPANSION_BYTES // CHUNK_BYTES))
+        yield from chunks
 
 
 def _as_utf8(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
@@ -89,7 +90,10 @@ def _as_utf8(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
     first = next(chunks, b"")
     # A full chunk may end inside a character.
     sample = first if len(first) < CHUNK_BYTES else first[: first.rfind(b"\n") + 2 & ~1]
-    text = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=10).best()
+    # Left to judge how much it reads like prose, the library takes UTF-8 numbers for Windows-1252.
+    text = from_bytes(
+        sample, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
     not_text = MmsubError(
         f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor Excel or Parquet. "
         "Unpack it if it is an archive, or save it as UTF-8 CSV."

@@ -56,6 +56,7 @@ FORMS = {
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "spaces and case": CLEAN.replace(",", " , ").swapcase().replace("_", "\u00a0"),
     "footnote": CLEAN + "\nExported by the registry\n",
+    "totals": CLEAN + "Total,116.5,,\n",
     "repeated header and row": CLEAN + CLEAN,
     "split record": CLEAN.replace("55.5,Positive,G2", "55.5,,\n007,,Positive,G2"),
     "R's row names": f"{HEADER}\n1,{ROWS[0]}\n2,{ROWS[1]}\n",
@@ -112,7 +113,8 @@ BAD_FILES = {
     "cut-off Parquet": frame().to_parquet()[:-20],
     "damaged workbook": FORMS["workbook"][:-40],
     "expands past the limit": zipped(2_000_000_000),
-    "line past the limit": gzip.compress(b"0" * (1 << 20)) * 5000,
+    "400 times its size": gzip.compress(b"0" * (1 << 20)) * 5000,
+    "line past the limit": b"0" * (17 << 20),
     "web page": b"<!DOCTYPE html><p>Sign in",
     "not text": bytes(range(256)),
     "no rows": "patient_id,age\n",
@@ -147,6 +149,13 @@ def test_a_table_that_expands_too_far_is_refused(refusal):
 )
 def test_a_mistake_is_named_with_its_place(refusal, content, cause):
     assert cause in refusal("clinical", content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["±1", "é", "\u20131", "‰°§", "Ñu"])
+def test_encodings_do_not_depend_on_the_content(tmp_path, encoding, text):
+    (tmp_path / "a.csv").write_text(f"id,{text}\n" + f"1,{text}\n" * 50, encoding)
+    assert read_table(tmp_path / "a.csv").rows[-1] == ["1", text]
 
 
 @given(st.floats(-1e9, 1e9), st.sampled_from(["{:.2f}", "{:,.2f}", "{:.3e}", "{:+.0f}"]))
