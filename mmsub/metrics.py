@@ -1,16 +1,19 @@
 """Figures from patients' labels and probabilities, with bootstrap intervals."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmsub.types import Arrays, Floats, Integers
+from mmsub.types import Arrays, Floats, Integers, Mask
 
 _RESAMPLES = 1000
 _CELLS_AT_ONCE = 1 << 20
-_SMALLEST_PROBABILITY = 1e-15
+CONFIDENCE_BINS = 10
+_CONFIDENT_SHARE = 0.6
+SMALLEST_PROBABILITY = 1e-15
 
 
 def score(labels: Integers, probabilities: Floats, classes: Sequence[str]) -> dict[str, Any]:
@@ -25,6 +28,7 @@ def score(labels: Integers, probabilities: Floats, classes: Sequence[str]) -> di
     return {
         "patients": len(labels),
         **_as_json({name: values[0] for name, values in exact.items()}, classes),
+        "calibration_error": calibration_error(reliability(labels, probabilities)),
         "intervals": _as_json({name: interval(values) for name, values in draws.items()}, classes),
     }
 
@@ -48,7 +52,7 @@ def weighted_figures(labels: Integers, probabilities: Floats, weights: Floats) -
     confusion = np.stack([np.bincount(cells, row, classes**2) for row in weights])
     confusion = confusion.reshape(-1, classes, classes)
     right = confusion.diagonal(axis1=1, axis2=2)
-    of_label = probabilities[np.arange(len(labels)), labels].clip(_SMALLEST_PROBABILITY)
+    of_label = probabilities[np.arange(len(labels)), labels].clip(SMALLEST_PROBABILITY)
     # A class with no patient has no recall and no AUC, and the means leave it out.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         recall = right / confusion.sum(axis=2)
@@ -63,8 +67,42 @@ def weighted_figures(labels: Integers, probabilities: Floats, weights: Floats) -
         }
 
 
+def reliability(labels: Integers, probabilities: Floats) -> Floats:
+    """For each bin of confidence: its patients, their summed confidence, and those called right."""
+    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
+    bins = (confidence * CONFIDENCE_BINS).astype(np.intp).clip(max=CONFIDENCE_BINS - 1)
+    return np.array([np.bincount(bins, row, CONFIDENCE_BINS) for row in (None, confidence, right)])
+
+
+def calibration_error(bins: Floats) -> float:
+    """The mean gap between confidence and accuracy, from `reliability`."""
+    patients, confidence, right = bins
+    return float(np.abs(confidence - right).sum() / max(patients.sum(), 1))
+
+
+def confident_accuracy(labels: Integers, probabilities: Floats) -> float:
+    """The accuracy of the most confident 60% of the calls."""
+    surest = np.argsort(-probabilities.max(axis=1), kind="stable")
+    surest = surest[: math.ceil(_CONFIDENT_SHARE * len(labels))]
+    return float((probabilities[surest].argmax(axis=1) == labels[surest]).mean())
+
+
+def score_sets(labels: Integers, sets: Mask, classes: Sequence[str]) -> dict[str, Any]:
+    """How often prediction sets hold the label, and how large they are."""
+    covered, sizes = sets[np.arange(len(labels)), labels], sets.sum(axis=1)
+    return {
+        "coverage": float(covered.mean()),
+        "class_coverage": {
+            name: float(covered[labels == number].mean()) if number in labels else None
+            for number, name in enumerate(classes)
+        },
+        "mean_size": float(sizes.mean()),
+        "uncertain": float((sizes > 1).mean()),
+    }
+
+
 def auc_from_counts(positives: Floats, negatives: Floats) -> Floats:
-    """One class against the rest, from counts at rising scores on the last axis. Ties count half."""
+    """One class against the rest, from counts at rising scores on the last axis. A tie is half."""
     beaten = negatives.cumsum(axis=-1) - negatives / 2
     return np.vecdot(positives, beaten) / (positives.sum(axis=-1) * negatives.sum(axis=-1))
 

@@ -1,13 +1,16 @@
 """A trained model, and the folder of safetensors and JSON that holds it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from mmsub._version import __version__
+from mmsub.assessment.calibration import Calibration
 from mmsub.cohort import Cohort
 from mmsub.errors import MmsubError
-from mmsub.files import read_stored_json, replacing, write_json
+from mmsub.files import read_stored_json, replacing, write_json, write_text
 from mmsub.layout import Layout
 from mmsub.outputs import Outputs, compute_outputs
 from mmsub.parcel import Parcel
@@ -16,16 +19,25 @@ from mmsub.study import Study
 from mmsub.types import Floats
 
 FORMAT_VERSION = 1
+_CARD = "MODEL_CARD.md"
 
 
 @dataclass(frozen=True)
 class FusedModel:
-    """All that prediction needs, and nothing about any one patient."""
+    """All that prediction needs, and nothing about any one patient.
+
+    Attributes:
+        references: What tells, for each modality that has one, an input far from the training data.
+        card: The model card, in Markdown.
+    """
 
     study: Study
     layouts: Mapping[str, Layout]
     modalities: Mapping[str, Parcel]
     fusion: Parcel
+    calibration: Calibration = field(default_factory=Calibration.none)
+    references: Mapping[str, Parcel] = field(default_factory=dict)
+    card: str = ""
 
     def outputs(self, cohort: Cohort) -> Outputs:
         for name, layout in self.layouts.items():
@@ -38,13 +50,25 @@ class FusedModel:
         return compute_outputs(self.study, self.modalities, cohort)
 
     def logits(self, outputs: Outputs) -> Floats:
-        return self.study.fusion.logits(self.fusion, outputs, self.study)
+        """The fused logits, before calibration. NaN for a patient with no modality."""
+        usable = outputs.present.any(axis=1)
+        logits = np.full((len(outputs), len(self.study.classes)), np.nan)
+        if usable.any():
+            logits[usable] = self.study.fusion.logits(self.fusion, outputs.take(usable), self.study)
+        return logits
+
+    def probabilities(self, outputs: Outputs) -> Floats:
+        """Calibrated for each patient's combination of modalities."""
+        return self.calibration.probabilities(self.logits(outputs), outputs.combinations)
 
     def save(self, folder: Path) -> None:
         with replacing(folder) as temporary:
-            (temporary / "modalities").mkdir(parents=True)
-            for name, parcel in self.modalities.items():
-                parcel.save(temporary / "modalities" / f"{name}.safetensors")
+            for part, parcels in (("modalities", self.modalities), ("references", self.references)):
+                (temporary / part).mkdir(parents=True)
+                for name, parcel in parcels.items():
+                    parcel.save(temporary / part / f"{name}.safetensors")
+            self.calibration.parcel().save(temporary / "calibration.safetensors")
+            write_text(temporary / _CARD, self.card)
             self.fusion.save(temporary / "fusion.safetensors")
             description = {
                 "format_version": FORMAT_VERSION,
@@ -52,6 +76,7 @@ class FusedModel:
                 # With the seed, a holder of the model could tell which fold an ID was in.
                 "study": self.study.model_dump(mode="json", exclude={"seed"}),
                 "layouts": {name: asdict(layout) for name, layout in self.layouts.items()},
+                "references": list(self.references),
             }
             write_json(temporary / "model.json", description)
 
@@ -69,9 +94,14 @@ def load_model(folder: Path | str) -> FusedModel:
             for name in study.modalities
             if name in description["layouts"]
         }
+        referenced = [name for name in layouts if name in description["references"]]
+        calibration = Calibration.from_parcel(Parcel.load(folder / "calibration.safetensors"))
     except (KeyError, TypeError):
         raise MmsubError(f"{folder / 'model.json'} is damaged. Copy the model again.") from None
-    modalities = {
-        name: Parcel.load(folder / "modalities" / f"{name}.safetensors") for name in layouts
-    }
-    return FusedModel(study, layouts, modalities, Parcel.load(folder / "fusion.safetensors"))
+    modalities, references = (
+        {name: Parcel.load(folder / part / f"{name}.safetensors") for name in names}
+        for part, names in (("modalities", layouts), ("references", referenced))
+    )
+    fusion = Parcel.load(folder / "fusion.safetensors")
+    card = (folder / _CARD).read_text(encoding="utf-8") if (folder / _CARD).is_file() else ""
+    return FusedModel(study, layouts, modalities, fusion, calibration, references, card)

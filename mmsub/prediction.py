@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from mmsub.assessment.distance import unusual
 from mmsub.cohort import Cohort
 from mmsub.data import DataLike
 from mmsub.model_folder import FusedModel, load_model
 from mmsub.outputs import Outputs, combination_names
-from mmsub.probabilities import softmax
 from mmsub.readers.cohort import read_cohort
 
 
@@ -24,9 +24,11 @@ def predict(model: FusedModel | Path | str, data: DataLike) -> pd.DataFrame:
 def prediction_table(model: FusedModel, cohort: Cohort, outputs: Outputs) -> pd.DataFrame:
     classes = np.array(model.study.classes, dtype=object)
     usable = outputs.present.any(axis=1)
-    probabilities = np.full((len(cohort), len(classes)), np.nan)
-    if usable.any():
-        probabilities[usable] = softmax(model.logits(outputs.take(usable)))
+    logits = model.logits(outputs)
+    probabilities = model.calibration.probabilities(logits, outputs.combinations)
+    sets = model.calibration.sets(logits, outputs.combinations) & usable[:, None]
+    likeliest_first = np.argsort(-probabilities, axis=1, kind="stable")
+    far = unusual(model.references, cohort)
     return pd.DataFrame(
         {
             "patient_id": [cohort.written_ids.get(p, p) for p in cohort.patients],
@@ -36,6 +38,12 @@ def prediction_table(model: FusedModel, cohort: Cohort, outputs: Outputs) -> pd.
                 "+".join(combination_names(combination, outputs.modalities))
                 for combination in outputs.combinations
             ],
+            "prediction_set": [
+                "|".join(classes[order[members[order]]])
+                for members, order in zip(sets, likeliest_first, strict=True)
+            ],
+            "uncertain": sets.sum(axis=1) > 1,
+            "unusual": ["+".join(n for n in far if far[n][row]) for row in range(len(cohort))],
             "reason": [
                 _reason(cohort, patient, usable=has_any)
                 for patient, has_any in zip(cohort.patients, usable, strict=True)

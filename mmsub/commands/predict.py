@@ -24,3 +24,7 @@ def register(app: typer.Typer) -> None:
         table = prediction.predict(model, data)
         write_csv(out, table)
         typer.echo(f"Predicted {(table.predicted != '').sum()} of {len(table)} patients: {out}")
+        typer.echo(
+            f"Uncertain, with more than one class in the set: {table.uncertain.sum()}. "
+            f"With input far from the training data: {(table.unusual != '').sum()}."
+        )

@@ -1,17 +1,21 @@
 """The stages of a training, from the inventory to the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mmsub.assessment import Delivery
+from mmsub.assessment import Delivery, assess_exactly, assess_privately
+from mmsub.assessment.distance import fit_references
+from mmsub.assessment.figures import without_curves
+from mmsub.assessment.result import Assessment
 from mmsub.errors import MmsubError, Problems
 from mmsub.federation.agreement import Roster
-from mmsub.federation.steps import ask, together
+from mmsub.federation.steps import Steps, ask, together
 from mmsub.inventory import Inventory, take_inventory
 from mmsub.model_folder import FusedModel
 from mmsub.models import Trained
 from mmsub.progress import log
+from mmsub.report.card import model_card
 from mmsub.run_state import Earlier
 from mmsub.study import Study
 from mmsub.training import Training, plan_privacy
@@ -26,6 +30,7 @@ class Outcome:
     models: Mapping[str, Trained]
     training: Training
     record: dict[str, Any]
+    assessment: Assessment
 
 
 def train(federation: Federation, *, earlier: Earlier | None = None) -> Outcome:
@@ -40,28 +45,45 @@ def train(federation: Federation, *, earlier: Earlier | None = None) -> Outcome:
     _check_inventory(study, inventory, earlier)
     training = Training(study, roster, inventory, noise)
     work = {name: study.modalities[name].model.train(name, training) for name in new}
-    trained = {**kept, **federation.run("modality models", together(work))}
-    models = {name: trained[name] for name in modalities}
+    trained = federation.run("modality models", together(work))
+    # Each model keeps the number of its run, so that a later run can add up the privacy spent.
+    earlier_runs = {kept[name].summary.get("run", 1) for name in modalities if name in kept}
+    for name, fitted in trained.items():
+        summary = {**fitted.summary, "run": max(earlier_runs, default=0) + 1}
+        trained[name] = replace(fitted, summary=summary)
+    models = {name: kept[name] if name in kept else trained[name] for name in modalities}
     held_out = {name: model.held_out for name, model in models.items()}
-    fusion = federation.run("fusion", study.fusion.train(held_out, training))
     finals = {name: model.final for name, model in models.items()}
-    model = FusedModel(study, inventory.layouts, finals, fusion)
-    federation.run("delivery", ask(Delivery.of(model)))
 
+    side_by_side: dict[str, Steps] = {
+        "fusion": study.fusion.train(held_out, training),
+        "references": fit_references(finals, training),
+    }
+    fusion, references = federation.run("fusion", together(side_by_side)).values()
+    assess = assess_privately if noise else assess_exactly
+    found = federation.run("calibration", assess(held_out, fusion, references, training))
+
+    patients = {name: inventory.patients(name) for name in modalities}
     record = {
         "study": study.name,
-        "rounds": federation.round_trips,
-        "bytes_sent": dict(federation.bytes_sent),
         "sites": {name: list(card.modalities) for name, card in roster.cards.items()},
         "patients": dict(zip(study.classes, inventory.classes.tolist(), strict=True)),
         "modalities": {
-            name: {"patients": inventory.patients(name), "reused": name in kept, **fitted.summary}
+            name: {"patients": patients[name], "reused": name in kept, **fitted.summary}
             for name, fitted in models.items()
         },
         "left_out": [name for name in study.modalities if name not in modalities],
         "privacy": study.privacy.model_dump(),
+        "runs": len(earlier_runs) + 1,
+        "metrics": {name: without_curves(figures) for name, figures in found.figures.items()},
     }
-    return Outcome(model, models, training, record)
+    card = model_card(study, record)
+    model = FusedModel(
+        study, inventory.layouts, finals, fusion, found.calibration, found.references, card
+    )
+    federation.run("delivery", ask(Delivery.of(model, held_out, patients)))
+    traffic = {"rounds": federation.round_trips, "bytes_sent": dict(federation.bytes_sent)}
+    return Outcome(model, models, training, {"study": study.name, **traffic, **record}, found)
 
 
 def held_modalities(study: Study, roster: Roster) -> tuple[str, ...]:
@@ -99,7 +121,8 @@ def _check_inventory(study: Study, inventory: Inventory, earlier: Earlier | None
     for name, layout in inventory.layouts.items():
         if inventory.patients(name) < floor:
             problems.add(
-                f"Fewer than {floor} patients have {name}. Add patients, or remove it from the study."
+                f"Fewer than {floor} patients have {name}. Add patients, or remove it from the "
+                "study."
             )
         if earlier and earlier.layouts.get(name, layout) != layout:
             problems.add(

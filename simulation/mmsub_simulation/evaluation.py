@@ -1,28 +1,34 @@
 """Cross-validation that repeats all of the federated training inside each fold."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mmsub.assessment.figures import site_accuracy, without_curves
+from mmsub.assessment.result import ALL_NAME
 from mmsub.cohort import Cohort
 from mmsub.data import DataLike
 from mmsub.files import check_outputs, write_csv, write_json
+from mmsub.folds import inner_folds
 from mmsub.metrics import score
 from mmsub.prediction import prediction_table
-from mmsub.probabilities import softmax
 from mmsub.progress import progress
 from mmsub.readers.cohort import read_cohort
-from mmsub.study import Study, StudyLike, load_study
-from mmsub.types import Floats, Mask
-from mmsub_server.stages import train
+from mmsub.report.privacy import deployment_needs
+from mmsub.report.projection import logit_maps
+from mmsub.report.study import write_report
+from mmsub.study import StudyLike, load_study
+from mmsub_server.stages import Outcome, train
 from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.outer_folds import FoldsBy, outer_folds
+from mmsub_simulation.site_reports import SITES, write_site_reports
+from mmsub_simulation.tested import Tested
 
-OUTPUTS = ("predictions.csv", "metrics.json")
+OUTPUTS = ("predictions.csv", "metrics.json", "report.html", SITES)
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,6 @@ class Evaluation:
 
     predictions: pd.DataFrame
     metrics: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Fold:
-    """One fold's test patients. `probabilities` is NaN for those who lack the modality."""
-
-    table: pd.DataFrame
-    probabilities: Mapping[str, Floats]
 
 
 def evaluate(
@@ -50,55 +48,84 @@ def evaluate(
     by: FoldsBy = "patient",
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    alone: bool = False,
     overwrite: bool = False,
 ) -> Evaluation:
     """Predict each patient with a model trained without that patient, or without their site.
 
-    `seed` replaces the study's, and draws both the outer and the inner folds.
+    `seed` replaces the study's, and draws both the outer and the inner folds. With `alone`, each
+    hospital's report in `out` also compares with training alone.
     """
     study = load_study(study, {**(overrides or {}), **({} if seed is None else {"seed": seed})})
     if out is not None:
         check_outputs((Path(out) / name for name in OUTPUTS), overwrite=overwrite)
     cohort = read_cohort(study, data, for_training=True)
     fold_of = outer_folds(cohort, folds=folds, by=by, seed=study.seed)
-    tests = [fold_of == fold for fold in range(fold_of.max() + 1)]
-    results = []
-    with progress("Evaluating folds", len(tests)) as advance:
-        for test in tests:
-            results.append(_run_fold(study, cohort, test))
+    tested, tables, first = Tested(study, cohort), [], None
+    with progress("Evaluating folds", int(fold_of.max()) + 1) as advance:
+        for fold in range(fold_of.max() + 1):
+            outcome = federate(open_gates(study, cohort.select(fold_of != fold)), train)
+            rows, patients = np.flatnonzero(fold_of == fold), cohort.select(fold_of == fold)
+            outputs = outcome.model.outputs(patients)
+            tested.add(outcome, rows, outputs)
+            tables.append(prediction_table(outcome.model, patients, outputs).set_index(rows))
+            first = first or outcome
             advance()
+    assert first is not None
 
-    order = np.argsort(np.concatenate([np.flatnonzero(test) for test in tests]))
-    predictions = pd.concat([result.table for result in results], ignore_index=True).iloc[order]
-    predictions = predictions.reset_index(drop=True).assign(
+    predictions = pd.concat(tables).sort_index().reset_index(drop=True)
+    predictions = predictions.assign(
         site=cohort.sites or POOLED, fold=fold_of, label=np.array(study.classes)[cohort.labels]
     )
-    alone = {
-        name: np.vstack([result.probabilities[name] for result in results])[order]
-        for name, inputs in cohort.inputs.items()
-        if len(inputs)
-    }
-    fused = predictions[[f"p_{name}" for name in study.classes]].to_numpy()
+    figures = tested.figures()
     metrics = {
         "study": study.name,
-        "folds": len(tests),
+        "folds": len(tables),
         "by": by,
         "seed": study.seed,
         "privacy": study.privacy.model_dump(),
-        "fusion": score(cohort.labels, fused, study.classes),
-        "modalities": {name: score(cohort.labels, p, study.classes) for name, p in alone.items()},
+        "fusion": score(cohort.labels, tested.fused, study.classes),
+        "modalities": {
+            name: score(cohort.labels, probabilities, study.classes)
+            for name, probabilities in tested.own_models()
+        },
+        "sets": figures[ALL_NAME]["sets"],
+        "combinations": {name: without_curves(found) for name, found in figures.items()},
     }
+    evaluation = Evaluation(predictions, metrics)
     if out is not None:
         write_csv(Path(out) / "predictions.csv", predictions)
         write_json(Path(out) / "metrics.json", metrics)
-    return Evaluation(predictions, metrics)
+        _write_report(Path(out) / "report.html", evaluation, first, cohort, tested)
+        # A site that is held out whole has nobody to train on, so alone it uses its inner folds.
+        own_folds = fold_of if by == "patient" else inner_folds(cohort.patients, study)
+        write_site_reports(
+            Path(out),
+            first,
+            cohort,
+            tested.fused,
+            alone_folds=own_folds if alone else None,
+            cross_validated=True,
+        )
+    return evaluation
 
 
-def _run_fold(study: Study, cohort: Cohort, test: Mask) -> _Fold:
-    model = federate(open_gates(study, cohort.select(~test)), train).model
-    tested = cohort.select(test)
-    outputs = model.outputs(tested)
-    alone = np.where(outputs.present[..., None], softmax(outputs.logits), np.nan)
-    probabilities = {name: np.full_like(alone[:, 0], np.nan) for name in cohort.inputs}
-    probabilities |= {name: alone[:, column] for column, name in enumerate(outputs.modalities)}
-    return _Fold(prediction_table(model, tested, outputs), probabilities)
+def _write_report(
+    path: Path, evaluation: Evaluation, first: Outcome, cohort: Cohort, tested: Tested
+) -> None:
+    """The figures are those of all test patients, and the model is that of the first fold."""
+    figures, training = tested.figures(), first.training
+    figures[ALL_NAME] |= evaluation.metrics["fusion"]
+    called = evaluation.predictions.query("predicted != ''")
+    by_site = (called.predicted == called.label).groupby(called.site)
+    sites = {name: site_accuracy(right.sum(), len(right)) for name, right in by_site}
+    write_report(
+        path,
+        first.model,
+        first.record,
+        training.inventory,
+        replace(first.assessment, figures=figures, sites=sites),
+        needs=deployment_needs(training.study, training.roster),
+        maps=logit_maps(tested.outputs, tested.fused, cohort.labels),
+        evaluation=evaluation.metrics,
+    )

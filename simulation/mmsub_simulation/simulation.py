@@ -5,15 +5,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mmsub.assessment.site_results import held_out_probabilities
+from mmsub.cohort import Cohort
 from mmsub.data import DataLike
+from mmsub.federation.site import Site
 from mmsub.files import check_outputs
+from mmsub.outputs import held_out_at
 from mmsub.progress import progress
 from mmsub.readers.cohort import read_cohort
+from mmsub.report.privacy import deployment_needs
+from mmsub.report.projection import logit_maps
 from mmsub.run_state import load_earlier
 from mmsub.study import StudyLike, load_study
 from mmsub_server.results import OUTPUTS, write_results
 from mmsub_server.stages import Outcome, train
-from mmsub_simulation.hospitals import federate, open_gates
+from mmsub_simulation.hospitals import POOLED, federate, open_gates
+from mmsub_simulation.site_reports import SITES, write_site_reports
 
 
 def simulate(
@@ -23,6 +30,7 @@ def simulate(
     *,
     overrides: Mapping[str, Any] | None = None,
     start_from: Path | str | None = None,
+    alone: bool = False,
     overwrite: bool = False,
 ) -> Outcome:
     """Train across the sites in the data file's `site_column`, and write the results to `out`.
@@ -31,14 +39,28 @@ def simulate(
         overrides: Study keys, such as `privacy.epsilon`, and their values.
         start_from: The folder of an earlier run. Its models are kept for the modalities that the
             study leaves unchanged, and only the others and the fusion are trained.
+        alone: Whether each hospital's report in `out` also compares with training alone.
     """
     study = load_study(study, overrides)
     if out is not None:
-        check_outputs((Path(out) / name for name in OUTPUTS), overwrite=overwrite)
+        check_outputs((Path(out) / name for name in (*OUTPUTS, SITES)), overwrite=overwrite)
     earlier = None if start_from is None else load_earlier(Path(start_from), study)
-    gates = open_gates(study, read_cohort(study, data, for_training=True))
+    cohort = read_cohort(study, data, for_training=True)
+    gates = open_gates(study, cohort)
     with progress("Training") as advance:
         outcome = federate(gates, partial(train, earlier=earlier), on_round=partial(advance, 1))
     if out is not None:
-        write_results(outcome, Path(out))
+        _write(outcome, cohort, Path(out), alone=alone)
     return outcome
+
+
+def _write(outcome: Outcome, cohort: Cohort, out: Path, *, alone: bool) -> None:
+    study, roster = outcome.training.study, outcome.training.roster
+    everyone = Site(POOLED, study, cohort)
+    held_out = {name: model.held_out for name, model in outcome.models.items()}
+    fused = held_out_probabilities(everyone, outcome.model, held_out)
+    tested = held_out_at(everyone, held_out)
+    maps = logit_maps(tested.outputs, fused[tested.rows], tested.labels)
+    write_results(outcome, out, needs=deployment_needs(study, roster), maps=maps)
+    folds = everyone.folds if alone else None
+    write_site_reports(out, outcome, cohort, fused, alone_folds=folds, cross_validated=False)

@@ -12,6 +12,7 @@ from mmsub.commands._options import (
     StudyArgument,
     parse_overrides,
 )
+from mmsub_simulation.commands._summary import AloneOption, reports_summary
 
 
 def register(app: typer.Typer) -> None:
@@ -25,6 +26,7 @@ def register(app: typer.Typer) -> None:
             Literal["patient", "site"], typer.Option(help="What to hold out.")
         ] = "patient",
         seed: Annotated[int | None, typer.Option(help="Replaces the study's seed.")] = None,
+        alone: AloneOption = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
     ) -> None:
@@ -40,6 +42,7 @@ def register(app: typer.Typer) -> None:
             by=by,
             seed=seed,
             overrides=overrides,
+            alone=alone,
             overwrite=overwrite,
         ).metrics
         for name, scores in [*metrics["modalities"].items(), ("fusion", metrics["fusion"])]:
@@ -47,6 +50,11 @@ def register(app: typer.Typer) -> None:
                 f"{name:<12}{scores['patients']:>6} patients   accuracy {scores['accuracy']:.1%}   "
                 f"macro-AUC {scores['macro_auc'] or float('nan'):.3f}"
             )
+        sets = metrics["sets"]
+        typer.echo(
+            f"Prediction sets cover {sets['coverage']:.1%}, with {sets['mean_size']:.2f} classes "
+            "on average."
+        )
         if metrics["privacy"]["epsilon"] is not None:
             typer.echo("Each fold was one private training, with a throwaway ledger.")
-        typer.echo(f"Report: {out / 'report.html'}")
+        typer.echo(reports_summary(out))

@@ -13,7 +13,7 @@ from mmsub.commands._options import (
     StudyArgument,
     parse_overrides,
 )
-from mmsub_simulation.commands._summary import training_summary
+from mmsub_simulation.commands._summary import AloneOption, training_summary
 
 
 def register(app: typer.Typer) -> None:
@@ -28,6 +28,7 @@ def register(app: typer.Typer) -> None:
                 "--from", help="An earlier run, whose unchanged modality models are kept."
             ),
         ] = None,
+        alone: AloneOption = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
     ) -> None:
@@ -36,6 +37,12 @@ def register(app: typer.Typer) -> None:
 
         overrides = parse_overrides(assignments)
         record = simulation.simulate(
-            study, data, out, overrides=overrides, start_from=start_from, overwrite=overwrite
+            study,
+            data,
+            out,
+            overrides=overrides,
+            start_from=start_from,
+            alone=alone,
+            overwrite=overwrite,
         ).record
         typer.echo(training_summary(record, out))

@@ -1,0 +1,70 @@
+"""Calibrated probabilities and prediction sets, for any combination of modalities."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmsub.parcel import Parcel
+from mmsub.probabilities import softmax
+from mmsub.types import Floats, Integers, Mask
+
+# Stands for every patient with all that they have, and serves combinations below the floors.
+ALL = 0
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """One row for each of `combinations`, of which the first is `ALL`.
+
+    Attributes:
+        sharpness: The factor on the fused logits: one over the temperature.
+        thresholds: By classes: the probability from which a class is in the set.
+        set_sharpness: The factor at which the thresholds were measured. A private training has
+            one release for both, so it measures them before it knows `sharpness`.
+    """
+
+    combinations: Integers
+    sharpness: Floats
+    thresholds: Floats
+    set_sharpness: Floats
+
+    @classmethod
+    def none(cls) -> "Calibration":
+        """Leaves the probabilities as they are, and rules no class out."""
+        return cls(np.array([ALL]), np.ones(1), np.zeros((1, 1)), np.ones(1))
+
+    @classmethod
+    def from_parcel(cls, parcel: Parcel) -> "Calibration":
+        return cls(**parcel.arrays)
+
+    def parcel(self) -> Parcel:
+        return Parcel(vars(self))
+
+    def factors(self, combinations: Integers) -> Floats:
+        """Each patient's sharpness."""
+        return self.sharpness[self._rows(combinations)]
+
+    def probabilities(self, logits: Floats, combinations: Integers) -> Floats:
+        return softmax(logits * self.factors(combinations)[:, None])
+
+    def sets(self, logits: Floats, combinations: Integers) -> Mask:
+        """Patients by classes. The predicted class is always in the set."""
+        scores = softmax(logits * self.set_sharpness[self._rows(combinations), None])
+        distinct, which = np.unique(combinations, return_inverse=True)
+        members = np.zeros(scores.shape, dtype=bool)
+        for number, combination in enumerate(distinct):
+            members[which == number] = scores[which == number] >= self._thresholds(combination)
+        members[np.arange(len(scores)), scores.argmax(axis=1)] = True
+        return members
+
+    def _rows(self, combinations: Integers) -> Integers:
+        # With no match, argmax gives the first row.
+        return (combinations[:, None] == self.combinations).argmax(axis=1)
+
+    def _thresholds(self, combination: int) -> Floats:
+        """The shared thresholds may be too bold for few modalities, so its largest parts count."""
+        if combination in self.combinations:
+            return self.thresholds[self.combinations.tolist().index(combination)]
+        sizes = np.bitwise_count(self.combinations) * (self.combinations & ~combination == 0)
+        largest_parts = (sizes == sizes.max()) & (sizes > 0)
+        return self.thresholds[largest_parts | (self.combinations == ALL)].min(axis=0)

@@ -1,0 +1,86 @@
+"""What the questions of an assessment share: held-out patients' fused logits, by combination."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from mmsub.assessment.calibration import ALL
+from mmsub.federation.question import Attached, Question, Scope
+from mmsub.outputs import Outputs, combination_names, held_out_at
+from mmsub.parcel import Parcel
+from mmsub.probabilities import log_softmax
+from mmsub.training import Training
+from mmsub.types import Floats, Integers
+
+if TYPE_CHECKING:
+    from mmsub.federation.site import Site
+
+_MOST_COMBINATIONS = 31
+# A fusion that averages probabilities can give the logarithm of zero.
+_LOWEST_LOGIT = -50
+
+
+class Scored(NamedTuple):
+    """The patients who have at least a combination, seen with only that combination."""
+
+    logits: Floats
+    labels: Integers
+    rows: Integers
+
+
+def assessed_combinations(training: Training) -> tuple[int, ...]:
+    """`ALL`, then single modalities and the commonest combinations, where the floors allow."""
+    counts = training.inventory.held_out_combinations
+    ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
+    allowed = [number for number in ranked if training.may_single_out(number)]
+    return (ALL, *sorted(allowed[:_MOST_COMBINATIONS], key=lambda n: (n.bit_count(), n)))
+
+
+def seen_with(outputs: Outputs, combination: int) -> tuple[Integers, Outputs]:
+    """The rows of the patients who have at least `combination`, and their outputs with only it."""
+    numbers = outputs.combinations
+    rows = np.flatnonzero((numbers & combination == combination) & (numbers > 0))
+    return rows, outputs.take(rows) if combination == ALL else outputs.take(rows).only(combination)
+
+
+class HeldOutQuestion(Question):
+    """`patients` is the study-wide count for each of `combinations`."""
+
+    held_out: dict[str, Attached]
+    fusion: Attached
+    combinations: tuple[int, ...]
+    patients: tuple[int, ...]
+
+    @staticmethod
+    def fields_for(
+        held_out: Mapping[str, Parcel],
+        fusion: Parcel,
+        training: Training,
+        combinations: tuple[int, ...],
+    ) -> dict[str, Any]:
+        return {
+            "held_out": dict(held_out),
+            "fusion": fusion,
+            "combinations": combinations,
+            "patients": tuple(map(training.inventory.held_out_with, combinations)),
+        }
+
+    def scopes(self) -> list[Scope]:
+        return [
+            Scope(combination_names(combination, tuple(self.held_out)), patients)
+            for combination, patients in zip(self.combinations, self.patients, strict=True)
+        ]
+
+    def scored(self, site: "Site", combination: int) -> Scored:
+        held_out = held_out_at(site, self.held_out)
+
+        def compute() -> Scored:
+            rows, outputs = seen_with(held_out.outputs, combination)
+            logits = np.zeros((0, len(site.study.classes)))
+            if len(rows):
+                logits = log_softmax(site.study.fusion.logits(self.fusion, outputs, site.study))
+            return Scored(logits.clip(_LOWEST_LOGIT), held_out.labels[rows], held_out.rows[rows])
+
+        digests = tuple(parcel.digest for parcel in (self.fusion, *self.held_out.values()))
+        return site.cached(("scored", combination, digests), compute)

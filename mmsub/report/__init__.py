@@ -1,0 +1,1 @@
+"""Reports for people: offline HTML pages, and the model card."""

@@ -1,0 +1,87 @@
+"""The model card. It holds study-wide totals only, and names no site."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from mmsub.report.numbers import decimal, percent, with_interval
+from mmsub.report.privacy import privacy_statement
+from mmsub.slides.settings import TEXTURE_ENCODER
+from mmsub.slides.weights import PAPER_ENCODERS, TIATOOLBOX_MODELS
+from mmsub.study import Study
+
+_LICENCES = {
+    "timm/inception_v3.tv_in1k": "Apache-2.0",
+    "timm/vgg16.tv_in1k": "BSD-3-Clause",
+    "facebook/dinov2-small": "Apache-2.0",
+    "hovernet_fast-pannuke": "CC BY-NC-SA 4.0, so not for commercial use",
+    "google-bert/bert-base-uncased": "Apache-2.0",
+    "FacebookAI/roberta-base": "MIT",
+}
+_UNKNOWN_LICENCE = "Not known to mmsub. See where the weights are published."
+
+
+def model_card(study: Study, record: Mapping[str, Any]) -> str:
+    """Markdown, from the content of `run.json`."""
+    private = study.privacy.epsilon is not None
+    results = [
+        (
+            name,
+            found["patients"],
+            with_interval(found, "accuracy", percent),
+            with_interval(found, "macro_auc", decimal),
+        )
+        for name, found in record["metrics"].items()
+    ]
+    modalities = [
+        (name, study.modalities[name].model.kind, summary["patients"])
+        for name, summary in record["modalities"].items()
+    ]
+    weights = list(_pretrained(study, record["modalities"]))
+    paragraphs = [
+        f"# Model card: {_text(study.name)}",
+        "## Intended use",
+        f"Research on telling {_text(', '.join(study.classes))} apart, from whichever of the "
+        "modalities below a patient has. It is not a medical device, and must not guide a "
+        "patient's care. It knows no other class, and gives one of these to any input.",
+        f"Prediction sets aim to hold the true class for {study.coverage:.0%} of each class's "
+        "patients. That, and the figures below, hold only for patients like the cohort's.",
+        "## Cohort",
+        f"Sites: {len(record['sites'])}. Fusion: {study.fusion.kind}."
+        + (" Every count and figure on this card is noisy, for privacy." if private else ""),
+        _table(("Class", "Patients"), record["patients"].items()),
+        _table(("Modality", "Model", "Patients"), modalities),
+        "## Metrics",
+        "Out-of-fold, from the sites' totals, with 95% intervals. The modality models did not see "
+        "these patients. The fusion and the calibration were fitted on them, which flatters them.",
+        _table(("Modalities", "Patients", "Accuracy", "Macro-AUC"), results),
+        "## Privacy",
+        " ".join(privacy_statement(record)) + " This folder holds no patient's ID or record.",
+        "## Pretrained weights",
+        "The study names the following, for inputs that mmsub prepares. Features that were made "
+        "with another tool are bound by that tool's licence."
+        if weights
+        else "The study names none.",
+        *([_table(("Modality", "Weights", "Licence"), weights)] if weights else []),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _pretrained(study: Study, modalities: Iterable[str]) -> Iterator[tuple[str, str, str]]:
+    for name in modalities:
+        modality = study.modalities[name]
+        encoders = [getattr(part, "encoder", None) for part in (modality, modality.model)]
+        used = [PAPER_ENCODERS.get(e, e) for e in encoders if e and e != TEXTURE_ENCODER]
+        steps = [getattr(modality, key, "") for key in ("tissue", "detector")]
+        used += [TIATOOLBOX_MODELS[step] for step in steps if step in TIATOOLBOX_MODELS]
+        yield from ((name, weights, _LICENCES.get(weights, _UNKNOWN_LICENCE)) for weights in used)
+
+
+def _table(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *(map(_text, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _text(value: object) -> str:
+    """Names come from users, and must not become links, images or HTML."""
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(value).split()))

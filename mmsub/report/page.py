@@ -1,0 +1,38 @@
+"""Filling a template. Every value is escaped, and a page may load nothing and run nothing."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from mmsub._version import __version__
+from mmsub.files import write_text
+from mmsub.report import numbers
+
+# Okabe and Ito's colours, which people with colour blindness can tell apart.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#8c6d1f")
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    write_text(path, _environment().get_template(f"{template}.html").render(values))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("mmsub.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals["version"] = __version__
+    environment.filters.update(
+        percent=numbers.percent,
+        decimal=numbers.decimal,
+        size=numbers.size,
+        colour=lambda number: _COLOURS[number % len(_COLOURS)],
+    )
+    return environment
