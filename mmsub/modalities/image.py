@@ -49,7 +49,7 @@ class Image(PatchSettings, Modality):
             bags.append(Bag(tuple(slide for slide, _ in usable), counts, source.weights))
         width = json.loads(stored.layout)["width"] if patients else 0
         names = [f"{reading.name or 'image'} feature {number}" for number in range(width)]
-        features = np.reshape(means, (len(patients), width))
+        features = np.array(means).reshape(len(patients), width)
         return Inputs(patients, features, names, stored.layout, bags)
 
     def _patches_taken(self, slides: Sequence["FeatureSum"]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mmsub.errors import MmsubError
-from mmsub.slides.inference import fold_batch_norms, pick_device, quickest_type
+from mmsub.slides.inference import fold_batch_norms, pick_device, placed, quickest_type
 from mmsub.slides.settings import PatchSettings
 from mmsub.slides.weights import encoder_folder
 from mmsub.types import Array, Floats
@@ -58,7 +58,7 @@ class FrozenBackbone:
         # A small batch stays in a CPU's cache, and a large one fills a GPU.
         self.batch = 64 if self.device.type == "cuda" else 4
         fold_batch_norms(backbone.eval())
-        self._backbone = backbone.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._backbone = placed(backbone, self.device)
         for layer in backbone.modules():
             # Autocast would convert these on every batch.
             if isinstance(layer, nn.Conv2d | nn.Linear):

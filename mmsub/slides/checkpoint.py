@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
+from numpy.lib.format import read_array, write_array
 
 from mmsub.progress import log
 from mmsub.types import Array
@@ -17,17 +17,17 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 def resumed(
     path: Path,
     items: Sequence[Item],
-    work: Callable[[Sequence[Item]], Iterator[Array]],
+    work: Callable[[Sequence[Item]], Iterator[tuple[Array, Array]]],
     description: str,
-) -> Iterator[Array]:
-    """An array for each item: those in the file `path`, then `work(the rest)`, appended to it."""
+) -> Iterator[tuple[Array, Array]]:
+    """Two arrays for each item: those in the file `path`, then `work(the rest)`, appended."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:
         done = whole = 0
         while done < len(items):
             try:
-                result = np.lib.format.read_array(file)
+                result = read_array(file), read_array(file)
             except (ValueError, EOFError):
                 break
             done, whole = done + 1, file.tell()
@@ -36,7 +36,8 @@ def resumed(
         file.truncate()
         logged_at = time.monotonic()
         for number, result in enumerate(work(items[done:]), start=done + 1):
-            np.lib.format.write_array(file, result)
+            for array in result:
+                write_array(file, array)
             file.flush()
             if time.monotonic() - logged_at > _SECONDS_BETWEEN_LOG_LINES:
                 logged_at = time.monotonic()

@@ -61,20 +61,20 @@ class PatchEncoding:
             file.attrs["mmsub_layout"] = json.dumps(layout, sort_keys=True)
             file.attrs["microns_per_pixel"] = survey.slide.microns_per_pixel
             file["features"], file["tissue"] = features, shares
-            file["coords"] = _boxes(survey, cells)[:, :2]
+            file["coords"] = survey.boxes(cells)[:, :2]
             file["coords"].attrs["patch_size_level0"] = round(survey.side)
         return cells, f"{len(cells)} patches"
 
     def _encode(self, survey: Survey, cells: Integers, threads: int) -> Floats:
         if not len(cells):
             raise survey.no_tissue()
-        encoder, boxes = self.encoder, _boxes(survey, cells)
+        encoder, boxes = self.encoder, survey.boxes(cells)
 
         def read(row: int) -> Array:
             try:
                 return survey.slide.read_patch(boxes[row], encoder.resize, encoder.crop)
             except UnreadableRegion:
-                survey.mark_damaged(*cells[row])
+                survey.mark_damaged(boxes[row, None])
                 return np.zeros((encoder.crop, encoder.crop, 3), np.uint8)
 
         def read_batch(start: int) -> Array:
@@ -85,8 +85,3 @@ class PatchEncoding:
         if not np.isfinite(features).all():
             raise MmsubError("The encoder gave features that are not finite. Check its weights.")
         return features
-
-
-def _boxes(survey: Survey, cells: Integers) -> Array:
-    corners = np.round(cells[:, ::-1] * survey.side).astype(np.int64)
-    return np.hstack([corners, corners + round(survey.side)])

@@ -13,7 +13,10 @@ from mmsub.errors import MmsubError
 
 MAX_PIXELS_AT_ONCE = 170_000_000
 MAX_PIXELS = 20_000_000_000
-_MICRONS_PER_UNIT = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
+_MICRONS_PER_UNIT: dict[int, int] = {
+    tifffile.RESUNIT.INCH: 25_400,
+    tifffile.RESUNIT.CENTIMETER: 10_000,
+}
 _TOO_LARGE = "The image is too large to read without tiles. Export it as a tiled, pyramidal TIFF."
 _NOT_COLOUR = "The image is not 8-bit colour. Export the H&E scan as RGB."
 

@@ -52,7 +52,9 @@ class Graphing:
         if not len(nuclei):
             if survey.damaged.any():
                 raise survey.no_tissue()
-            raise MmsubError("No nuclei were found. Check the stain, the focus and the µm/px.")
+            raise MmsubError(
+                "The slide shows no nuclei, perhaps only pen ink. Check its stain, focus and µm/px."
+            )
         graph = graph_from_nuclei(dict(zip(NUCLEUS_COLUMNS, nuclei.T, strict=True)), self.settings)
         scale, layout = survey.slide.microns_per_pixel, graph.layout | {"weights": digest}
         replace(graph, microns_per_pixel=scale, layout=layout).save(path)
@@ -77,7 +79,7 @@ class Graphing:
         tiles = Tiles(survey, self.detector)
 
         def detect(corner: Floats, rgb: Array) -> Array:
-            nuclei = self.detector(rgb, tiles.tissue_around(corner))
+            nuclei = self.detector(rgb, tiles.tissue_in(corner, rgb))
             nuclei[:, :2] -= tiles.margin
             nuclei = nuclei[((nuclei[:, :2] >= 0) & (nuclei[:, :2] < tiles.core)).all(axis=1)]
             nuclei[:, :2] += corner

@@ -27,7 +27,9 @@ class HoVerNetDetector:
         self._batch = 32 if self.network.device.type == "cuda" else 1
 
     def __call__(self, rgb: Array, tissue: Mask) -> Floats:
-        maps = self.maps(rgb, tissue)
+        return self.nuclei(self.maps(rgb, tissue), rgb)
+
+    def nuclei(self, maps: Floats, rgb: Array) -> Floats:
         instances = HoVerNet._proc_np_hv(maps[..., :1], maps[..., 1:3])
         answered = rgb[CONTEXT:-CONTEXT, CONTEXT:-CONTEXT]
         nuclei = measure_nuclei(

@@ -24,6 +24,11 @@ def quickest_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def placed(network: nn.Module, device: torch.device) -> nn.Module:
+    """Convolutions are quickest with the channels last."""
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def fold_batch_norms(network: nn.Module) -> None:
     """Merge each batch norm into the convolution that directly feeds it."""
     for parent in list(network.modules()):

@@ -40,7 +40,7 @@ def choose_patches(survey: Survey, count: int, threads: int = 1) -> tuple[Intege
         try:
             rgb = survey.slide.read_scaled(x, y, (pixels, pixels), survey.side / pixels)
         except UnreadableRegion:
-            survey.mark_damaged(*cell)
+            survey.mark_damaged(survey.boxes(cell[None]))
             return 0.0
         return tissue_share(rgb, settings.saturation_threshold)
 

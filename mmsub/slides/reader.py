@@ -90,7 +90,7 @@ class Slide:
         alpha = cv2.extractChannel(rgba, 3)
         if alpha.min() == 255:
             return rgb
-        return ~cv2.multiply(~rgb, cv2.merge([alpha] * 3), scale=1 / 255)
+        return 255 - cv2.multiply(255 - rgb, cv2.merge([alpha] * 3), scale=1 / 255)
 
     def read_scaled(self, x: float, y: float, pixels: tuple[int, int], downsample: float) -> Array:
         """An image of `pixels`, width by height, each covering `downsample` level-0 pixels."""
@@ -99,6 +99,28 @@ class Slide:
             return rgb
         method = cv2.INTER_AREA if rgb.shape[1] > pixels[0] else cv2.INTER_LINEAR
         return cv2.resize(rgb, pixels, interpolation=method)
+
+    def read_around_damage(
+        self, x: float, y: float, pixels: tuple[int, int], downsample: float, piece: int
+    ) -> tuple[Array, Array]:
+        """As `read_scaled`, and the level-0 boxes, `piece` pixels wide, that had to stay white."""
+        try:
+            return self.read_scaled(x, y, pixels, downsample), np.empty((0, 4))
+        except UnreadableRegion:
+            width, height = pixels
+        if max(pixels) <= piece:
+            box = (x, y, x + width * downsample, y + height * downsample)
+            return np.full((height, width, 3), 255, np.uint8), np.array([box])
+        half = piece * max(max(pixels) // (2 * piece), 1)
+        halves = (
+            [(x, y, (half, height)), (x + half * downsample, y, (width - half, height))]
+            if width > height
+            else [(x, y, (width, half)), (x, y + half * downsample, (width, height - half))]
+        )
+        images, boxes = zip(
+            *(self.read_around_damage(*part, downsample, piece) for part in halves), strict=True
+        )
+        return np.concatenate(images, axis=int(width > height)), np.vstack(boxes)
 
     def read_patch(self, box: Array, resize: int, crop: int) -> Array:
         """A level-0 box as an encoder wants it: resized bilinearly, then cropped to its centre."""

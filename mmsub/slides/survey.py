@@ -6,16 +6,19 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from mmsub.errors import MmsubError
 from mmsub.files import replacing
-from mmsub.slides.reader import Slide, UnreadableRegion
+from mmsub.slides.reader import Slide
 from mmsub.slides.settings import SlideSettings
 from mmsub.slides.threads import ahead
 from mmsub.slides.tissue import has_grain, pen_ink, saturation
 from mmsub.types import Array, Floats, Integers, Mask
 
 MAX_DAMAGED_SHARE = 0.1
+# In patches. On a tiny slide that is more than the share above.
+_DAMAGE_OF_ONE_TILE = 16
 _MASK_MICRONS_PER_PIXEL = 8
 _PICTURE_PIXELS = 1024
 _PIXELS_PER_READ = 2048
@@ -64,9 +67,19 @@ class Survey:
         cell = self.cell
         return self.mask[top * cell : (top + rows) * cell, left * cell : (left + columns) * cell]
 
-    def mark_damaged(self, row: int | slice, column: int | slice) -> None:
-        self.damaged[row, column] = True
-        if self.damaged.mean() > MAX_DAMAGED_SHARE and self.damaged.sum() > 36:
+    def boxes(self, cells: Integers) -> Integers:
+        """Left, top, right and bottom in level-0 pixels, for patches given by row and column."""
+        corners = np.round(cells[:, ::-1] * self.side).astype(np.int64)
+        return np.hstack([corners, corners + round(self.side)])
+
+    def mark_damaged(self, boxes: Array) -> None:
+        if not len(boxes):
+            return
+        # Drawn in a little, so that rounding does not spread the damage to the next patch.
+        inner = np.maximum((boxes + np.array([1, 1, -2, -2])) // self.side, 0).astype(int)
+        for left, top, right, bottom in inner:
+            self.damaged[top : bottom + 1, left : right + 1] = True
+        if self.damaged.sum() > max(MAX_DAMAGED_SHARE * self.damaged.size, _DAMAGE_OF_ONE_TILE):
             raise MmsubError(
                 f"Over {MAX_DAMAGED_SHARE:.0%} of the slide cannot be read: the file is cut short "
                 "or damaged. Copy or scan it again."
@@ -98,18 +111,20 @@ class Survey:
         """The picture, with the mask outlined in green and the patches `cells` in blue."""
         canvas = self.picture.copy()
         mask = cv2.resize(self.mask.view(np.uint8), canvas.shape[1::-1], interpolation=0)
-        side = self.side / self.picture_downsample
-        for row, column in cells:
-            corners = np.round(np.array([(column, row), (column + 1, row + 1)]) * side).astype(int)
-            cv2.rectangle(canvas, *corners.tolist(), (0, 70, 255))
+        for box in np.round(self.boxes(cells) / self.picture_downsample).astype(int).tolist():
+            cv2.rectangle(canvas, box[:2], box[2:], (0, 70, 255))
         outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         cv2.drawContours(canvas, outlines, -1, (0, 170, 0))
         with replacing(path) as temporary:
-            temporary.write_bytes(cv2.imencode(".jpg", cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR))[1])
+            Image.fromarray(canvas).save(temporary, quality=90)
 
     def _add_block(self, top: int, left: int, rows: int, columns: int) -> tuple[int, int]:
         """Fill in one block of patches, and count its pixels of ink and of faint tissue."""
-        rgb = self._read(top, left, rows, columns)
+        cell = self._read_cell
+        rgb, damage = self.slide.read_around_damage(
+            left * self.side, top * self.side, (columns * cell, rows * cell), self.side / cell, cell
+        )
+        self.mark_damaged(damage)
         scale = self.side / self.picture_downsample
         y0, y1, x0, x1 = (round(edge * scale) for edge in (top, top + rows, left, left + columns))
         if y1 > y0 and x1 > x0:
@@ -119,26 +134,7 @@ class Survey:
         ink = pen_ink(rgb, saturations)
         self.area(top, left, rows, columns)[:] = (saturations > threshold) & ~ink
         faint = (saturations <= threshold) & (saturations > threshold // 3) & ~ink
-        return np.count_nonzero(ink), np.count_nonzero(faint & has_grain(rgb))
-
-    def _read(self, top: int, left: int, rows: int, columns: int) -> Array:
-        """A block's pixels. A damaged block is halved until the damage is found, and left white."""
-        cell = self._read_cell
-        try:
-            return self.slide.read_scaled(
-                left * self.side, top * self.side, (columns * cell, rows * cell), self.side / cell
-            )
-        except UnreadableRegion:
-            if rows == columns == 1:
-                self.mark_damaged(top, left)
-                return np.full((cell, cell, 3), 255, np.uint8)
-        if rows > columns:
-            upper = self._read(top, left, rows // 2, columns)
-            return np.vstack([upper, self._read(top + rows // 2, left, rows - rows // 2, columns)])
-        first = self._read(top, left, rows, columns // 2)
-        return np.hstack(
-            [first, self._read(top, left + columns // 2, rows, columns - columns // 2)]
-        )
+        return int(ink.sum()), int((faint & has_grain(rgb)).sum())
 
 
 def _shrunk(rgb: Array, width: int, height: int) -> Array:

@@ -14,7 +14,7 @@ from tiatoolbox.models.architecture.unet import UNetModel
 from torch import nn
 
 from mmsub.errors import MmsubError
-from mmsub.slides.inference import fold_batch_norms, pick_device, quickest_type
+from mmsub.slides.inference import fold_batch_norms, pick_device, placed, quickest_type
 from mmsub.slides.weights import TIATOOLBOX_MODELS, tiatoolbox_weights
 from mmsub.types import Array
 
@@ -31,13 +31,13 @@ class QuickNetwork:
     def __init__(self, model: str, weights: Path | None, device: str) -> None:
         self.device = pick_device(device)
         self.dtype = quickest_type(self.device)
-        network = architecture(model).eval()
-        _load_weights(network, tiatoolbox_weights(model, weights))
+        network = trained_network(model, weights)
         _pad_inside_convolutions(network)
         fold_batch_norms(network)
         # tiatoolbox's own upsampling is a matrix product that fails in bfloat16 on a CPU.
         network.upsample2x = nn.Upsample(scale_factor=2)
-        self._network = network.to(self.device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # Wrapped, because tiatoolbox's own `to` takes only a device.
+        self._network = placed(nn.Sequential(network), self.device).to(self.dtype)
 
     @torch.inference_mode()
     def __call__(self, images: Array) -> Any:
@@ -45,7 +45,8 @@ class QuickNetwork:
         return self._network(pixels.permute(0, 3, 1, 2))
 
 
-def _load_weights(network: nn.Module, path: Path) -> None:
+def trained_network(model: str, weights: Path | None) -> nn.Module:
+    network, path = architecture(model), tiatoolbox_weights(model, weights)
     try:
         if path.suffix == ".safetensors":
             network.load_state_dict(load_file(path))
@@ -56,6 +57,7 @@ def _load_weights(network: nn.Module, path: Path) -> None:
         raise MmsubError(
             f"{path} does not hold just this network's weights. Download it again."
         ) from None
+    return network.eval()
 
 
 def _pad_inside_convolutions(network: nn.Module) -> None:

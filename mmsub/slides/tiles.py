@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,12 @@ import cv2
 import numpy as np
 
 from mmsub.slides.checkpoint import resumed
-from mmsub.slides.reader import UnreadableRegion
 from mmsub.slides.survey import Survey
 from mmsub.slides.threads import ahead
+from mmsub.slides.tissue import TEST_MICRONS_PER_PIXEL, pen_ink, saturation
 from mmsub.types import Array, Floats, Mask
 
-_DAMAGED = np.empty(0, bool)
+_PIECE_PIXELS = 128
 
 
 class Tiles:
@@ -35,12 +34,13 @@ class Tiles:
         threads: int,
         in_parallel: bool,
     ) -> Iterator[tuple[Floats, Array]]:
-        """Each readable tile's corner with its `work(corner, pixels)`."""
+        """Each tile's corner with its `work(corner, pixels)`."""
 
-        def finish(corner: Floats, rgb: Array | None) -> Array:
-            return _DAMAGED if rgb is None else work(corner, rgb)
+        def finish(corner: Floats, read: tuple[Array, Array]) -> tuple[Array, Array]:
+            rgb, damage = read
+            return work(corner, rgb), damage
 
-        def work_on(corners: Sequence[Floats]) -> Iterator[Array]:
+        def work_on(corners: Sequence[Floats]) -> Iterator[tuple[Array, Array]]:
             if in_parallel:
                 return ahead(lambda corner: finish(corner, self._read(corner)), corners, threads)
             return map(finish, corners, ahead(self._read, corners, min(threads, 4)))
@@ -51,15 +51,9 @@ class Tiles:
         # Results are matched to tiles by their order, so they hold only for this list of tiles.
         checkpoint /= hashlib.sha256(np.array(corners).tobytes()).hexdigest()[:16]
         results = resumed(checkpoint, corners, work_on, self.survey.slide.path.name)
-        for corner, result in zip(corners, results, strict=True):
-            if result.ndim == 1:
-                patches = (
-                    np.array([corner, corner + self.core]) / self.survey.settings.patch_microns
-                )
-                columns, rows = (slice(int(start), math.ceil(end)) for start, end in patches.T)
-                self.survey.mark_damaged(rows, columns)
-            else:
-                yield corner, result
+        for corner, (result, damage) in zip(corners, results, strict=True):
+            self.survey.mark_damaged(damage)
+            yield corner, result
 
     def under(self, corner: Floats) -> Mask:
         (left, top), (right, bottom) = np.round(
@@ -67,19 +61,22 @@ class Tiles:
         ).astype(int)
         return self.survey.mask[top:bottom, left:right]
 
-    def tissue_around(self, corner: Floats) -> Mask:
-        """The mask at the tile's scale, margin included, and widened so as to cut no nucleus."""
+    def tissue_in(self, corner: Floats, rgb: Array) -> Mask:
+        """The mask at the tile's scale, widened so as to cut no nucleus, and without ink."""
         microns = (np.arange(self.pixels) * self.scale - self.margin) + corner[:, None]
         last = np.array(self.survey.mask.shape[::-1])[:, None] - 1
         columns, rows = np.clip(microns // self.mask_microns, 0, last).astype(int)
         part = self.survey.mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         wider = cv2.dilate(part.astype(np.uint8), np.ones((3, 3), np.uint8)).view(bool)
-        return wider.take(columns - columns[0], axis=1).take(rows - rows[0], axis=0)
+        tissue = wider.take(columns - columns[0], axis=1).take(rows - rows[0], axis=0)
+        # The survey is too coarse to tell every stroke of ink from tissue.
+        factor = self.scale / TEST_MICRONS_PER_PIXEL
+        small = cv2.resize(rgb, None, fx=factor, fy=factor, interpolation=cv2.INTER_AREA)
+        ink = pen_ink(small, saturation(small)).view(np.uint8)
+        return tissue & (cv2.resize(ink, tissue.shape, interpolation=cv2.INTER_NEAREST) == 0)
 
-    def _read(self, corner: Floats) -> Array | None:
+    def _read(self, corner: Floats) -> tuple[Array, Array]:
         slide = self.survey.slide
         x, y = (corner - self.margin) / slide.microns_per_pixel
-        try:
-            return slide.read_scaled(x, y, (self.pixels,) * 2, self.scale / slide.microns_per_pixel)
-        except UnreadableRegion:
-            return None
+        downsample = self.scale / slide.microns_per_pixel
+        return slide.read_around_damage(x, y, (self.pixels,) * 2, downsample, _PIECE_PIXELS)

@@ -10,7 +10,7 @@ TEST_MICRONS_PER_PIXEL = 2.0
 
 _GREEN_OVER_RED = 15
 _INK_SATURATION = 60
-_GRAIN_OF_TISSUE = 1.0
+_GRAIN_OF_TISSUE = 0.6
 
 
 def saturation(rgb: Array, median: int = 7) -> Array:
@@ -30,5 +30,5 @@ def pen_ink(rgb: Array, saturations: Array) -> Mask:
     strong = (saturations > _INK_SATURATION) | (np.maximum(red, green) < 50)
     ink = (cv2.subtract(green, red) > _GREEN_OVER_RED) | (strong & ~has_grain(rgb))
     # Specks are not strokes, and a stroke has a pale fringe.
-    strokes = cv2.erode(ink.view(np.uint8), np.ones((3, 3), np.uint8))
-    return cv2.dilate(strokes, np.ones((11, 11), np.uint8)).view(bool)
+    strokes = cv2.erode(ink.view(np.uint8), np.ones((7, 7), np.uint8))
+    return cv2.dilate(strokes, np.ones((15, 15), np.uint8)).view(bool)

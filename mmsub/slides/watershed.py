@@ -13,6 +13,7 @@ _SIZES = (6, 20, 45)
 # How much darker than its surroundings a nucleus is, at its edge and at its centre.
 _EDGE_CONTRAST, _CENTRE_CONTRAST = 0.1, 0.12
 _WEIGHT_OF_SHAPE = 0.025
+_LARGEST_HOLE_PIXELS = 200
 
 
 class WatershedDetector:
@@ -48,4 +49,4 @@ def _blurred(image: Array, pixels: float) -> Array:
 def _holes_filled(mask: Mask) -> Mask:
     """Only small holes: a ring of touching nuclei encloses a gland's lumen."""
     _, holes, stats, _ = cv2.connectedComponentsWithStats((~mask).view(np.uint8), connectivity=4)
-    return mask | (stats[:, cv2.CC_STAT_AREA] < 200)[holes]
+    return mask | (stats[:, cv2.CC_STAT_AREA] < _LARGEST_HOLE_PIXELS).take(holes.astype(np.intp))

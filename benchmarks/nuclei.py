@@ -1,0 +1,162 @@
+"""Both nucleus detectors: the watershed against MoNuSeg, and HoVer-Net against tiatoolbox."""
+
+import io
+import tempfile
+from contextlib import redirect_stderr
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import imagecodecs
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from safetensors.torch import save_file
+from scipy import ndimage
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+from sklearn.linear_model import Ridge
+
+from benchmarks._slides import monuseg_tiles, parser_with_data, timed
+from mmsub.slides.stains import haematoxylin
+from mmsub.slides.watershed import WatershedDetector
+from mmsub.slides.weights import TIATOOLBOX_MODELS
+from mmsub.types import Array, Floats
+
+MATCHING_PIXELS = 12
+
+
+def run(arguments: list[str]) -> dict[str, Any]:
+    parser = parser_with_data(__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--windows", type=int, default=4, help="along each side, at most 5")
+    parser.add_argument("--weights", type=Path, help="a folder with HoVer-Net's. Else seeded ones")
+    options = parser.parse_args(arguments)
+    torch.set_num_threads(options.threads)
+    cv2.setNumThreads(0)
+    tiles = monuseg_tiles(options.data)
+    with tempfile.TemporaryDirectory() as folder:
+        rgb = next(iter(tiles.values()))
+        if options.weights is None:
+            seed_weights("hovernet", Path(folder), rgb[-256:, -256:])
+        hovernet = compare_hovernet(rgb, options.weights or Path(folder), options.windows)
+    return {**score_watershed(tiles), "seeded_weights": options.weights is None, **hovernet}
+
+
+def detection_f1(found: Floats, expected: Floats) -> float:
+    """Centroids, in pixels of 0.25 µm, matched one to one."""
+    too_far = cdist(found, expected) > MATCHING_PIXELS
+    return float(2 * (~too_far[linear_sum_assignment(too_far)]).sum() / sum(too_far.shape))
+
+
+def score_watershed(tiles: dict[Path, Array]) -> dict[str, Any]:
+    def detect(rgb: Array) -> Floats:
+        halved = cv2.resize(rgb, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        return WatershedDetector()(halved, np.ones(halved.shape[:2], bool))[:, :2] / 0.25
+
+    found, seconds = timed(lambda: [detect(rgb) for rgb in tiles.values()])
+    scores = []
+    for path, centres in zip(tiles, found, strict=True):
+        truth = imagecodecs.imread(path.with_stem(f"{path.stem}_inst"))
+        expected = ndimage.center_of_mass(truth > 0, truth, np.unique(truth)[1:])
+        scores.append(detection_f1(centres, np.fliplr(expected) + 0.5))
+    mm2 = sum(rgb[..., 0].size for rgb in tiles.values()) / 4000**2
+    return {
+        "watershed_f1": round(float(np.mean(scores)), 3),
+        "watershed_f1_by_tile": np.round(scores, 3).tolist(),
+        "watershed_seconds_per_mm2": round(seconds / mm2, 2),
+    }
+
+
+def seed_weights(model: str, folder: Path, rgb: Array) -> Any:
+    """Save and return the real architecture with random weights, but for a fitted last layer."""
+    from mmsub.slides.tiatoolbox_models import architecture
+
+    torch.manual_seed(0)
+    network = architecture(model)
+    for name, layer in network.named_modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            # Most units stay active, as a deep random network is otherwise chaotic.
+            torch.nn.init.uniform_(layer.bias, 0.5, 1.5)
+            torch.nn.init.uniform_(layer.weight, 0.5, 1.0)
+        elif name.endswith("conv3"):
+            layer.weight.data *= 0.3
+    seen = {}
+    for head, decoder in getattr(network, "decoder", {}).items():
+        decoder.u0.conv.register_forward_pre_hook(partial(_remember, seen, head))
+    with torch.no_grad():
+        network.train()(torch.tensor(rgb).permute(2, 0, 1)[None].float())
+        for head, inputs in seen.items():
+            _fit_last_layer(network.decoder[head].u0.conv, inputs, _targets(rgb)[head])
+    save_file(network.state_dict(), folder / f"{TIATOOLBOX_MODELS[model]}.safetensors")
+    return network.eval()
+
+
+def _remember(seen: dict[str, Any], head: str, layer: Any, inputs: Any) -> None:
+    seen[head] = inputs[0][0].flatten(1).T
+
+
+def _targets(rgb: Array) -> dict[str, list[Array]]:
+    """Blobs of haematoxylin, so that the seeded HoVer-Net finds something like nuclei."""
+    stain = cv2.GaussianBlur(haematoxylin(rgb), (0, 0), 3)[46:-46, 46:-46]
+    stain = (stain - stain.mean()) / stain.std()
+    down, across = np.gradient(-10 * stain)
+    levels = [-np.abs(stain - level) for level in np.linspace(0, 2.5, 6)]
+    return {"np": [0.6 - stain, stain - 0.6], "hv": [across, down], "tp": levels}
+
+
+def _fit_last_layer(layer: Any, inputs: torch.Tensor, targets: list[Array]) -> None:
+    fit = Ridge(0.01 * len(inputs)).fit(inputs, np.reshape(targets, (len(targets), -1)).T)
+    layer.weight[..., 0, 0], layer.bias[:] = torch.tensor(fit.coef_), torch.tensor(fit.intercept_)
+
+
+def compare_hovernet(rgb: Array, weights: Path, windows: int) -> dict[str, Any]:
+    """The engine gets the same windows in memory, which is its quickest mode."""
+    from tiatoolbox.models.architecture.hovernet import HoVerNet
+    from tiatoolbox.models.engine.multi_task_segmentor import MultiTaskSegmentor
+
+    from mmsub.slides.hovernet import ANSWERED, CONTEXT, WINDOW, HoVerNetDetector
+    from mmsub.slides.tiatoolbox_models import trained_network
+
+    side = windows * ANSWERED
+    rgb = np.ascontiguousarray(rgb[: side + 2 * CONTEXT, : side + 2 * CONTEXT])
+    tissue = np.ones(rgb.shape[:2], bool)
+    images = sliding_window_view(rgb, (WINDOW, WINDOW, 3))[::ANSWERED, ::ANSWERED]
+    engine = MultiTaskSegmentor(trained_network("hovernet", weights), batch_size=1, verbose=False)
+    # The engine draws progress bars even when told not to.
+    with redirect_stderr(io.StringIO()):
+        output, peer_seconds = timed(
+            lambda: engine.run(
+                images.reshape(-1, WINDOW, WINDOW, 3).copy(),
+                patch_mode=True,
+                return_probabilities=True,
+                patch_input_shape=(WINDOW, WINDOW),
+                input_resolutions=[{"units": "baseline", "resolution": 1.0}],
+            )
+        )
+    detector = HoVerNetDetector(weights, "cpu")
+    (maps, nuclei), seconds = timed(
+        lambda: (maps := detector.maps(rgb, tissue), detector.nuclei(maps, rgb))
+    )
+
+    expected = np.concatenate([np.asarray(head) for head in output["probabilities"]], axis=-1)
+    expected = expected.reshape(windows, windows, ANSWERED, ANSWERED, 4)
+    expected = expected.swapaxes(1, 2).reshape(side, side, 4)
+    instances = HoVerNet._proc_np_hv(expected[..., :1], expected[..., 1:3])
+    found = HoVerNet.get_instance_info(instances, expected[..., 3], verbose=False).values()
+    centres = np.array([nucleus["centroid"] for nucleus in found if nucleus["type"]]) + CONTEXT
+    error = np.linalg.norm((maps - expected)[..., 1:3]) / np.linalg.norm(expected[..., 1:3])
+    mm2 = (side / 4000) ** 2
+    return {
+        "number_type": str(detector.network.dtype),
+        "nucleus_pixels_agree": round(float(((maps > 0.5) == (expected > 0.5))[..., 0].mean()), 4),
+        "types_agree": round(float((maps == expected)[..., 3].mean()), 4),
+        "offset_error": round(float(error), 4),
+        "nuclei": [len(nuclei), len(centres)],
+        "nuclei_f1": round(detection_f1(nuclei[:, :2] / 0.25, centres), 3),
+        "peer_seconds_per_mm2": round(peer_seconds / mm2),
+        "seconds_per_mm2": round(seconds / mm2),
+        "ratio": round(peer_seconds / seconds, 2),
+    }
