@@ -6,7 +6,8 @@ from mmsub.types import Floats
 
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
-_SMALLEST_SCALE = 1e-8
+# Well above the rounding of a mean, which would otherwise move weights that no site has changed.
+_SMALLEST_SCALE = 1e-6
 
 
 class ServerAdam:

@@ -1,0 +1,116 @@
+"""The base of every fusion that is a network."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from mmsub.federation.question import Attached, Question, Scope
+from mmsub.federation.steps import Steps, ask
+from mmsub.fusion import Fusion
+from mmsub.fusion._floors import held_out_by_modality
+from mmsub.networks.averaging import average, most_round_trips
+from mmsub.networks.imbalance import trained_log_prior
+from mmsub.networks.network import Batch, Batcher, Network
+from mmsub.networks.task import Examples, Task
+from mmsub.outputs import Outputs, held_out_at
+from mmsub.parcel import Parcel
+from mmsub.training import Training
+from mmsub.types import Arrays, Floats, Integers, Shapes
+
+if TYPE_CHECKING:
+    from mmsub.federation.site import Site
+    from mmsub.study import Study
+
+
+class RepresentationWidths(Question):
+    """The held-out patients with each modality, and that count times its representation's width."""
+
+    held_out: dict[str, Attached]
+
+    def scopes(self) -> list[Scope]:
+        return [Scope((), None)]
+
+    def shapes(self, study: "Study") -> Shapes:
+        return dict.fromkeys(("patients", "values"), (len(self.held_out),))
+
+    def answer(self, site: "Site") -> Arrays:
+        outputs = held_out_at(site, self.held_out).outputs
+        widths = {name: rows.shape[1] for name, rows in outputs.representations.items()}
+        patients = outputs.present.sum(axis=0)
+        return {
+            "patients": patients,
+            "values": patients * [widths.get(n, 0) for n in self.held_out],
+        }
+
+
+class NetworkFusion(Network, Fusion):
+    """Its module takes who has which modality, then one array for each modality.
+
+    Those are representations if it needs them, and otherwise logits without their prior. The
+    patients that the models held out are all that it has, so its `rounds` are fixed.
+
+    Attributes:
+        modality_dropout: The chance that a training step hides one of a patient's modalities.
+    """
+
+    patience: None = None
+    modality_dropout: float = Field(default=0.15, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _no_candidates(self) -> Self:
+        if self.candidates:
+            raise ValueError(
+                "A fusion has no patients left to choose among candidates. Remove them."
+            )
+        return self
+
+    def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
+        patients_with, counts = held_out_by_modality(training), training.inventory.classes
+        widths = np.full(len(held_out), len(counts))
+        if self.needs_representations:
+            total = yield from ask(RepresentationWidths(held_out=dict(held_out)))
+            widths = np.rint(total["values"] / total["patients"]).astype(np.int64)
+        prior = trained_log_prior(self.imbalance, counts)
+        task = Task(
+            modality=None,
+            setup=Parcel({"widths": widths, "class_counts": counts, "log_prior": prior}),
+            patients=training.inventory.held_out_with(0),
+            patients_with=patients_with,
+            held_out=dict(held_out),
+        )
+        return (yield from average(task, self, held_out=None)).parcel
+
+    def batcher(self, setup: Parcel, inputs: Outputs, study: "Study", *, learning: bool) -> Batcher:
+        import torch
+
+        if self.needs_representations:
+            parts = [
+                inputs.representations.get(name, np.zeros((len(inputs), width)))
+                for name, width in zip(inputs.modalities, setup["widths"], strict=True)
+            ]
+        else:
+            evidence = inputs.logits - inputs.log_priors
+            parts = list((evidence - evidence.mean(axis=2, keepdims=True)).swapaxes(0, 1))
+
+        def batch(rows: Integers) -> Batch:
+            present = inputs.present[rows]
+            if learning:
+                draws = torch.rand(present.shape).numpy() * present
+                # The modality with the highest draw always stays.
+                present = present & (
+                    draws >= draws.max(axis=1)[:, None].clip(0, self.modality_dropout)
+                )
+            return present, *(part[rows].astype(np.float32) for part in parts)
+
+        return batch
+
+    def logits(self, fitted: Parcel, outputs: Outputs, study: "Study") -> Floats:
+        from mmsub.networks.torch.running import run_network
+
+        examples = Examples(self, fitted, study, outputs, np.empty(0, np.intp), learning=False)
+        return run_network(examples, [fitted["weights"]]).astype(np.float64)
+
+    def most_rounds(self) -> int:
+        return 1 + most_round_trips(self)

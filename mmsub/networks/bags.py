@@ -1,0 +1,76 @@
+"""Networks on each patient's bag of patch features."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field
+
+from mmsub.federation.steps import Steps
+from mmsub.inputs import Inputs
+from mmsub.linear.statistics import fit_scaling
+from mmsub.networks.imbalance import Remedy
+from mmsub.networks.model import NetworkModel
+from mmsub.networks.network import Batch, Batcher
+from mmsub.networks.scaling import public_scaling, scaled
+from mmsub.networks.tabular import Dropout, Widths
+from mmsub.parcel import Parcel
+from mmsub.training import Training
+from mmsub.types import Floats, Integers
+
+if TYPE_CHECKING:
+    from mmsub.study import Study
+
+# Past this, a site reads a bag from its disk each time.
+_BYTES_KEPT = 1 << 30
+
+
+class BagNetwork(NetworkModel):
+    """Its module takes the patches of a batch as one array, and the size of each bag.
+
+    Attributes:
+        max_patches: Each training step sees at most this many of a patient's patches, at random.
+    """
+
+    hidden: Widths = (128,)
+    dropout: Dropout = 0.25
+    max_patches: int = Field(default=512, ge=1)
+    imbalance: Remedy = "loss_weights"
+
+    def set_up(self, modality: str, training: Training) -> Steps[Parcel]:
+        """Patches are scaled as the patients' means are, so that no bag outweighs another."""
+        if training.noise:
+            return public_scaling(None, training.inventory.layouts[modality].width)
+        return Parcel((yield from fit_scaling(modality, training))[0])
+
+    def batcher(self, setup: Parcel, inputs: Inputs, study: "Study", *, learning: bool) -> Batcher:
+        import torch
+
+        kept: dict[int, Floats] = {}
+        room = _BYTES_KEPT
+
+        def bag(row: int) -> Floats:
+            nonlocal room
+            patches = kept.get(row)
+            if patches is None:
+                patches = scaled(setup, inputs.details[row].features())
+                if patches.nbytes <= room:
+                    kept[row], room = patches, room - patches.nbytes
+            if learning and len(patches) > self.max_patches:
+                return patches[torch.randperm(len(patches))[: self.max_patches].numpy()]
+            return patches
+
+        def batch(rows: Integers) -> Batch:
+            bags = [bag(row) for row in rows.tolist()]
+            return np.concatenate(bags), np.array([len(patches) for patches in bags])
+
+        return batch
+
+    def patch_scores(self, fitted: Parcel, inputs: Inputs, study: "Study") -> list[Floats]:
+        """For each patient, patches by classes: the logits that each patch stands for."""
+        from mmsub.networks.torch.running import run_network
+
+        if not len(inputs):
+            return []
+        examples = self.examples(fitted, inputs, study)
+        scores = run_network(examples, [fitted["weights"]], "patch_scores")
+        return np.split(scores, np.cumsum([len(bag) for bag in inputs.details])[:-1])

@@ -1,0 +1,108 @@
+"""One fold: its modality models are trained once, and every fusion is fitted on their outputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
+
+from mmsub.cohort import Cohort
+from mmsub.folds import HELD_OUT_FOLD, inner_folds
+from mmsub.fusion import Fusion
+from mmsub.inputs import Inputs
+from mmsub.inventory import take_inventory
+from mmsub.models import Model
+from mmsub.outputs import compute_outputs
+from mmsub.parcel import Parcel
+from mmsub.probabilities import softmax
+from mmsub.study import Study, load_study
+from mmsub.training import Training, plan_privacy
+from mmsub.types import Floats, Mask
+from mmsub_server.federation import Federation
+from mmsub_server.stages import train
+from mmsub_simulation.hospitals import federate, open_gates
+
+
+def model_outputs(study: Study, cohort: Cohort, test: Mask) -> Parcel:
+    """For each modality, every patient's logits and then representation, side by side.
+
+    Test patients get those of the model that would ship, and held-out patients those that a fusion
+    is fitted on. The others, whom no fusion sees, get zeros.
+    """
+    unfused = load_study(study, {"fusion": "simple_ensemble"})
+    outcome = federate(open_gates(unfused, cohort.select(~test)), train)
+    folds = inner_folds(cohort.patients, study)
+    held = ~test & ((folds == HELD_OUT_FOLD) | (study.held_out_group == "all"))
+    representing = load_study(study, {"fusion": "intermediate"})
+    held_out = {name: model.held_out for name, model in outcome.models.items()}
+    arrays: dict[str, Floats] = {}
+    for chosen, models, own_folds in (
+        (held, held_out, folds[held]),
+        (test, outcome.model.modalities, None),
+    ):
+        outputs = compute_outputs(representing, models, cohort.select(chosen), folds=own_folds)
+        for name, represented in outputs.representations.items():
+            values = np.hstack([outputs.logits[:, outputs.modalities.index(name)], represented])
+            blank = np.zeros((len(cohort), values.shape[1]), np.float32)
+            arrays.setdefault(name, blank)[chosen] = values
+    priors = {name: parcel["log_prior"].tolist() for name, parcel in held_out.items()}
+    return Parcel(arrays, {"log_priors": priors, "models": outcome.record["modalities"]})
+
+
+class _Stored(Model):
+    """Stands for a trained model, on inputs that are that model's outputs."""
+
+    def train(self, modality: str, training: Training) -> NoReturn:
+        raise TypeError("stored outputs cannot be trained")
+
+    def logits(self, fitted: Parcel, inputs: Inputs, study: Study) -> Floats:
+        return inputs.features[:, : len(study.classes)]
+
+    def represent(self, fitted: Parcel, inputs: Inputs, study: Study) -> Floats:
+        return inputs.features[:, len(study.classes) :]
+
+    def most_rounds(self) -> int:
+        return 0
+
+
+class _StoredCrossFitted(_Stored):
+    cross_fitted = True
+
+
+def fused_probabilities(
+    study: Study,
+    cohort: Cohort,
+    test: Mask,
+    stored: Parcel,
+    *,
+    fusion: Fusion,
+    modalities: tuple[str, ...],
+) -> Parcel:
+    """Fit `fusion` across the sites as if the study had only `modalities`, and test it."""
+    stand_in = (_StoredCrossFitted if study.held_out_group == "all" else _Stored)(kind="stored")
+    sections = {n: study.modalities[n].model_copy(update={"model": stand_in}) for n in modalities}
+    study = study.model_copy(update={"modalities": sections, "fusion": fusion})
+    inputs = {
+        name: Inputs(cohort.inputs[name].patients, stored[name][cohort.rows[name]], ())
+        for name in modalities
+    }
+    cohort = replace(cohort, inputs=inputs)
+    present = cohort.present(modalities)
+    models = {name: Parcel({"log_prior": stored.meta["log_priors"][name]}) for name in modalities}
+    gates = open_gates(study, cohort.select(~test & present.any(axis=1)))
+    fitted = federate(gates, lambda federation: _fit_fusion(federation, models))
+
+    probabilities = np.full((len(cohort), len(study.classes)), np.nan)
+    complete = test & present.all(axis=1)
+    if complete.any():
+        outputs = compute_outputs(study, models, cohort.select(complete))
+        probabilities[complete] = softmax(fusion.logits(fitted, outputs, study))
+    return Parcel({"probabilities": probabilities[test]})
+
+
+def _fit_fusion(federation: Federation, models: Mapping[str, Parcel]) -> Parcel:
+    study = federation.agreement.study
+    noise = plan_privacy(study, ())
+    inventory = federation.run("inventory", take_inventory(tuple(models), noise.get("inventory")))
+    training = Training(study, federation.roster, inventory, noise)
+    return federation.run("fusion", study.fusion.train(models, training))
