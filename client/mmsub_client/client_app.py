@@ -5,13 +5,28 @@ from collections.abc import Callable
 from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from mmsub.deployment.protocol import FAREWELL
 from mmsub.federation.refusal import Code, Refusal
+from mmsub.federation.wire import Frames
 from mmsub.progress import log
 from mmsub_client.gate import Gate
 
 
-def build_client_app(gate_for: Callable[[Context], Gate]) -> ClientApp:
+def build_client_app(
+    gate_for: Callable[[Context], Gate],
+    *,
+    on_farewell: Callable[[Context, bytes], None] = lambda context, agreement: None,
+) -> ClientApp:
+    """`on_farewell` is given the fingerprint of a run that the coordinator says is over."""
     app = ClientApp()
+
+    @app.query(FAREWELL)
+    def take_leave(message: Message, context: Context) -> Message:
+        try:
+            on_farewell(context, _frames(message)[0])
+        except Exception:
+            log.exception("Could not close the run")
+        return Message(RecordDict(), reply_to=message)
 
     @app.query()
     def answer(message: Message, context: Context) -> Message:
@@ -19,10 +34,9 @@ def build_client_app(gate_for: Callable[[Context], Gate]) -> ClientApp:
         # Flower would send an exception's text to the coordinator, and it may name a patient.
         try:
             gate = gate_for(context)
-            frames = [array.data for array in message.content.array_records["frames"].values()]
             arrays = {
                 str(index): Array("uint8", (len(frame),), "bytes", frame)
-                for index, frame in enumerate(gate.reply(frames))
+                for index, frame in enumerate(gate.reply(_frames(message)))
             }
             return Message(RecordDict({"frames": ArrayRecord(arrays)}), reply_to=message)
         except Refusal as refusal:
@@ -40,3 +54,7 @@ def build_client_app(gate_for: Callable[[Context], Gate]) -> ClientApp:
         return Message(Error(int(code), code.text), reply_to=message)
 
     return app
+
+
+def _frames(message: Message) -> Frames:
+    return [array.data for array in message.content.array_records["frames"].values()]

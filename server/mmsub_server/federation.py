@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
@@ -16,14 +17,27 @@ from mmsub.federation.refusal import Code
 from mmsub.federation.steps import Result, Steps
 from mmsub.federation.wire import Frames, ReplyHeader, Round
 from mmsub.types import Arrays
+from mmsub_server.exchange import OVERSIZED, Exchange, content_of
+
+# The stage, the round's number, and the sites whose replies are awaited.
+OnWait: TypeAlias = Callable[[str, int | None, Collection[str]], None]
+
+ROLL_CALL = "roll call"
+
+_NOT_USED = "The run is stopped, and the answer has not reached the model."
+# A site that loses its parcels this often starts afresh for each message, as on a stock SuperNode.
+_FORGETFUL = 2
 
 
 class Federation:
-    """The sites of one run, as the coordinator sees them.
+    """The sites of one run, as the coordinator sees them. A missing site is waited for.
 
     Args:
         sites: Those of the agreement's sites that take part. By default, all.
+        nodes: Each site's node, where the grid knows them by their keys. Without, a node is the
+            site that it says it is.
         on_round: Called with the stage after each round trip.
+        on_wait: Called often while replies are awaited. It may raise to stop the run.
     """
 
     def __init__(
@@ -32,29 +46,40 @@ class Federation:
         agreement: Agreement,
         *,
         sites: Collection[str] | None = None,
+        nodes: Mapping[str, int] | None = None,
         on_round: Callable[[str], None] = lambda stage: None,
+        on_wait: OnWait = lambda stage, number, awaited: None,
     ) -> None:
         self.agreement = agreement
         self.roster = Roster(agreement, sites)
         self.round_trips = 0
         self.bytes_sent: Counter[str] = Counter()
+        self.nodes: dict[str, int] = {}
         self._grid = grid
         self._on_round = on_round
+        self._on_wait = on_wait
         self._number = 0
-        self._nodes: dict[str, int] = {}
+        self._site_of = {node: site for site, node in (nodes or {}).items()}
         self._held: Mapping[str, Collection[str]] = {}
+        self._losses: Counter[str] = Counter()
 
     def call_roll(self) -> None:
         """Learn which node is which site. Nothing is asked until all are there."""
         roll = Round([], agreement=self.agreement.fingerprint, roster=self.roster)
-        content = _content([roll.header])
-        messages = [Message(content, node, MessageType.QUERY) for node in self._grid.get_node_ids()]
-        for reply in self._grid.send_and_receive(messages):
-            node = reply.metadata.src_node_id
-            self._nodes[_open(reply, roll, f"node {node}")[0]] = node
+        content, exchange = content_of([roll.header]), Exchange(self._grid)
+        called: set[int] = set()
+        missing = set(self.roster.cards)
+        while missing:
+            newcomers = [node for node in self._grid.get_node_ids() if node not in called]
+            called.update(newcomers)
+            exchange.send(dict.fromkeys(newcomers, content))
+            for node, reply in exchange.poll(lambda: self._on_wait(ROLL_CALL, None, missing)):
+                site, _ = self._open(node, reply, roll)
+                if self.nodes.setdefault(site, node) != node:
+                    raise MmsubError(f"Two nodes say that they are {site!r}. Stop one of them.")
+                missing.discard(site)
+        self._site_of = {node: site for site, node in self.nodes.items()}
         self.round_trips += 1
-        if missing := sorted(self.roster.cards.keys() - self._nodes.keys()):
-            raise MmsubError(f"These sites did not answer: {', '.join(missing)}. Start them.")
 
     def run(self, stage: str, steps: Steps[Result]) -> Result:
         try:
@@ -75,13 +100,16 @@ class Federation:
         )
         # Each answer is added as it comes, so that memory does not grow with the number of sites.
         sums = [np.zeros(question.size(study) + 1, np.uint64) for question in questions]
-        for site, answers in self._replies(round_):
-            due = [t for t, sites in zip(sums, round_.participants, strict=True) if site in sites]
-            if [len(answer) for answer in answers] != [total.nbytes for total in due]:
-                raise MmsubError(f"{site} sent an answer of the wrong size. {_NOT_USED}")
-            for total, answer in zip(due, answers, strict=True):
+        due: dict[str, list[fixed_point.Words]] = {site: [] for site in self.roster.cards}
+        for total, sites in zip(sums, round_.participants, strict=True):
+            for site in sites:
+                due[site].append(total)
+        sizes = {site: [total.nbytes for total in totals] for site, totals in due.items()}
+        for site, answers in self._replies(stage, round_, sizes):
+            for total, answer in zip(due[site], answers, strict=True):
                 total += np.frombuffer(answer, np.uint64)
         self._number += 1
+        self.round_trips += 1
         self._on_round(stage)
         try:
             return [
@@ -93,54 +121,53 @@ class Federation:
                 f"The sites' answers do not add up: one is damaged or wrongly masked. {_NOT_USED}"
             ) from None
 
-    def _replies(self, round_: Round) -> Iterator[tuple[str, Frames]]:
+    def _replies(
+        self, stage: str, round_: Round, sizes: Mapping[str, list[int]]
+    ) -> Iterator[tuple[str, Frames]]:
         """One reply from each site. One that restarted is sent all of the round's parcels."""
-        awaited = {self._nodes[site]: site for site in self.roster.cards}
-        held: Mapping[str, Collection[str]]
-        for held in (self._held, {}):
-            contents: dict[tuple[int, ...], RecordDict] = {}
-            messages = []
-            for node, site in awaited.items():
-                frames = round_.frames(site, held=held.get(site, ()))
-                key = tuple(map(id, frames))
-                if key not in contents:
-                    contents[key] = _content(frames)
-                messages.append(Message(contents[key], node, MessageType.QUERY))
-            self.round_trips += 1
-            for reply in self._grid.send_and_receive(messages):
-                if reply.has_error() and reply.error.code == Code.MISSING_PARCEL:
+        contents: dict[tuple[int, ...], RecordDict] = {}
+
+        def content_for(site: str) -> RecordDict:
+            frames = round_.frames(site, held=held.get(site, ()))
+            key = (sum(sizes[site]), *map(id, frames))
+            if key not in contents:
+                contents[key] = content_of(frames, answer_bytes=key[0])
+            return contents[key]
+
+        held = {s: kept for s, kept in self._held.items() if self._losses[s] < _FORGETFUL}
+        awaited, exchange = set(self.roster.cards), Exchange(self._grid)
+        exchange.send({self.nodes[site]: content_for(site) for site in self.roster.cards})
+        while awaited:
+            for node, reply in exchange.poll(lambda: self._on_wait(stage, self._number, awaited)):
+                site = self._site_of[node]
+                if reply.has_error() and reply.error.code == Code.MISSING_PARCEL and site in held:
+                    del held[site]
+                    self._losses[site] += 1
+                    exchange.send({node: content_for(site)})
                     continue
-                site = awaited.pop(reply.metadata.src_node_id)
-                _, frames = _open(reply, round_, site)
+                _, frames = self._open(node, reply, round_)
+                if [len(answer) for answer in frames[1:]] != sizes[site]:
+                    raise MmsubError(f"{site} sent an answer of the wrong size. {_NOT_USED}")
                 self.bytes_sent[site] += sum(map(len, frames))
+                awaited.remove(site)
                 yield site, frames[1:]
-            if not awaited:
-                self._held = {site: set(parcels) for site, parcels in round_.parcels.items()}
-                return
-        raise MmsubError(f"These sites did not answer: {', '.join(awaited.values())}.")
+        self._held = {site: set(parcels) for site, parcels in round_.parcels.items()}
 
-
-_NOT_USED = "The run is stopped, and the answer has not reached the model."
-
-
-def _content(frames: Frames) -> RecordDict:
-    arrays = {
-        str(index): Array("uint8", (len(frame),), "bytes", frame)
-        for index, frame in enumerate(frames)
-    }
-    return RecordDict({"frames": ArrayRecord(arrays)})
-
-
-def _open(reply: Message, round_: Round, sender: str) -> tuple[str, Frames]:
-    """The site that a reply says it is from, and its frames."""
-    if reply.has_error():
-        code = Code(reply.error.code) if reply.error.code in set(Code) else Code.FAILED
-        raise MmsubError(f"{sender} did not answer ({code.name}). {code.text}")
-    try:
-        frames = [array.data for array in reply.content.array_records["frames"].values()]
-        header = ReplyHeader.model_validate_json(frames[0])
-    except (KeyError, IndexError, ValidationError):
-        raise MmsubError(f"{sender} sent a malformed answer. {_NOT_USED}") from None
-    if header.round_digest != round_.digest:
-        raise MmsubError(f"{sender} answered another question. {_NOT_USED}")
-    return header.site, frames
+    def _open(self, node: int, reply: Message, round_: Round) -> tuple[str, Frames]:
+        """The site that a reply is from, and its frames. No text of the sender's is shown."""
+        sender = self._site_of.get(node, f"Node {node}")
+        if reply.has_error():
+            if reply.error.code == OVERSIZED:
+                raise MmsubError(f"{sender} sent an oversized answer. {_NOT_USED}")
+            code = Code(reply.error.code) if reply.error.code in set(Code) else Code.FAILED
+            raise MmsubError(f"{sender} did not answer ({code.name}). {code.text}")
+        try:
+            frames = [array.data for array in reply.content.array_records["frames"].values()]
+            header = ReplyHeader.model_validate_json(frames[0])
+        except (KeyError, IndexError, ValidationError):
+            raise MmsubError(f"{sender} sent a malformed answer. {_NOT_USED}") from None
+        if header.round_digest != round_.digest:
+            raise MmsubError(f"{sender} answered another question. {_NOT_USED}")
+        if self._site_of.get(node, header.site) != header.site:
+            raise MmsubError(f"{sender} answered in another site's name. {_NOT_USED}")
+        return header.site, frames

@@ -1,11 +1,156 @@
 """All that the coordinator takes from outside Flower's public API."""
 
-from flwr.common.constant import SUPERLINK_NODE_ID
+import base64
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
+from flwr.app.message.arraychunk import ArrayChunk
+from flwr.common import constant, serde
+from flwr.proto import message_pb2
+from flwr.supercore import constant as core_constant
+from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_id
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+from google.protobuf.message import DecodeError
+
+KEY_HEADER = core_constant.FLEET_HTTP_PUBLIC_KEY_HEADER
+# A missing site is waited for, however long it takes.
+_TEN_YEARS = 3e8
 
 
 def assume_server_identity(run_id: int) -> None:
     """Outside Flower's own runtime, a `Message` cannot be made until this is set."""
     TaskIdentity.run_id = run_id
     TaskIdentity.task_id = run_id
-    TaskIdentity.node_id = SUPERLINK_NODE_ID
+    TaskIdentity.node_id = constant.SUPERLINK_NODE_ID
+
+
+def empty_run(run_id: int) -> Run:
+    return Run.create_empty(run_id)
+
+
+def give_id(message: Message) -> str:
+    """Flower's own grids set the ID in this way: it has no setter."""
+    message.metadata.__dict__["_message_id"] = secrets.token_hex(32)
+    return message.metadata.message_id
+
+
+def content_to_bytes(content: RecordDict) -> bytes:
+    return serde.recorddict_to_proto(content).SerializeToString()
+
+
+def reply_from_bytes(serialised: bytes) -> RecordDict | Error:
+    """A reply's content or error. Its metadata is the sender's own word, so it is dropped."""
+    try:
+        reply = message_pb2.Message.FromString(serialised)
+        if reply.HasField("error"):
+            return serde.error_from_proto(reply.error)
+        return serde.recorddict_from_proto(reply.content)
+    except (DecodeError, ValueError, TypeError, KeyError):
+        return RecordDict()
+
+
+def key_header(key: EllipticCurvePublicKey) -> str:
+    return base64.b64encode(public_key_to_bytes(key)).decode()
+
+
+def as_objects(chunks: Sequence[memoryview]) -> list[tuple[str, bytes]]:
+    contents = (ArrayChunk(chunk).deflate() for chunk in chunks)
+    return [(get_object_id(content), content) for content in contents]
+
+
+class Pushed(NamedTuple):
+    """What a node's `push-messages` request says of a reply."""
+
+    sender: int
+    reply_to: str
+    root: str
+    head: bytes
+    objects: list[str]
+
+
+def read_push(request: Any) -> Pushed | None:
+    """None if the request is not one reply, with a first chunk and a flat list of the others."""
+    try:
+        (envelope,), (tree,) = request.messages_list, request.message_object_trees
+        message = serde.message_from_proto(envelope)
+        head = message.content.array_records["head"]["0"].data
+    except (ValueError, TypeError, KeyError):
+        return None
+    if any(child.children for child in tree.children):
+        return None
+    sender, reply_to = message.metadata.src_node_id, message.metadata.reply_to_message_id
+    return Pushed(sender, reply_to, tree.object_id, head, [c.object_id for c in tree.children])
+
+
+class SuperLink:
+    """Flower's SuperLink, in memory, with node authentication on and one run under way.
+
+    Args:
+        dispatch: A Starlette middleware. It sees a request once Flower has authenticated it.
+    """
+
+    def __init__(self, keys: Sequence[EllipticCurvePublicKey], dispatch: Callable[..., Any]):
+        from flwr.superlink.main import create_app
+        from starlette.middleware import Middleware
+        from starlette.middleware.base import BaseHTTPMiddleware
+
+        # Without a configuration it starts no SuperExec, so there is nothing that runs code.
+        self.app = create_app()
+        self.app.state.enable_supernode_auth = True
+        self.app.user_middleware.append(Middleware(BaseHTTPMiddleware, dispatch=dispatch))
+        self._state = state = self.app.state.linkstate_factory.state()
+        owner = constant.NOOP_FLWR_AID, constant.NOOP_ACCOUNT_NAME
+        self.nodes = [state.create_node(*owner, public_key_to_bytes(key), 0) for key in keys]
+        federation, kind = core_constant.NOOP_FEDERATION_ID, core_constant.TaskType.SERVER_APP
+        self._run = state.create_run(None, None, None, {}, federation, None, owner[0], kind)
+        task = state.get_run_info(run_ids=[self._run])[0].primary_task_id
+        state.claim_task(task)
+        state.activate_task(task)
+        # The run would expire with its token. This process ends with the coordinator's instead.
+        state.task_token_store.clear()
+        assume_server_identity(self._run)
+
+    def let_back_in(self, node: int) -> None:
+        """Flower refuses a killed node's key until its last heartbeat has run out."""
+        self._state.deactivate_node(node)
+
+    def keep(
+        self, node: int, kind: str, head: bytes, objects: Sequence[tuple[str, bytes]]
+    ) -> Message:
+        """Store the chunks of a message to `node`. It is not on offer yet."""
+        content = RecordDict({"head": ArrayRecord({"0": Array("uint8", (), "bytes", head)})})
+        message = Message(content, node, kind, ttl=_TEN_YEARS)
+        children = [message_pb2.ObjectTree(object_id=name) for name, _ in objects]
+        tree = message_pb2.ObjectTree(object_id=give_id(message), children=children)
+        missing = self._state.object_store.preregister(self._run, tree)
+        for name, chunk in objects:
+            if name in missing:
+                self._state.object_store.put(name, chunk)
+        return message
+
+    def offer(self, message: Message) -> None:
+        """Let the node pull the message, even if it has done so before."""
+        self.withdraw(message)
+        message.metadata.delivered_at = ""
+        self._state.store_message_ins(message)
+
+    def withdraw(self, message: Message) -> None:
+        self._state.delete_messages({message.metadata.message_id})
+
+    def drop_objects(self, root: str) -> None:
+        self._state.object_store.delete(root)
+        if session := self._state._object_push_session_by_root.get(root):
+            self._state._cleanup_push_session(session, cleanup_messages=False)
+
+    def has_reply(self, message: Message) -> bool:
+        return message.metadata.message_id in self._state.message_ins_id_to_message_res_id
+
+    def chunks(self, objects: Sequence[str]) -> list[bytes] | None:
+        """None until all have come. Raises `ValueError` for an object that is no chunk."""
+        contents = [self._state.object_store.get(name) for name in objects]
+        return [get_object_body(c, ArrayChunk) for c in contents] if all(contents) else None

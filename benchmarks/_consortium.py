@@ -1,0 +1,189 @@
+"""A coordinator and its hospitals as real processes, for benchmarks and tests."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import yaml
+from safetensors.numpy import load_file
+
+from mmsub_client.hospital import Hospital
+from mmsub_server.coordinator import Coordinator
+
+MMSUB = str(Path(sys.executable).with_name("mmsub"))
+COORDINATOR = "coordinator"
+# A simulation assumes these consents, so its model needs them too.
+TRUSTING = {"trust_coordinator": True, "min_sites": 1}
+EXACT = {"privacy.epsilon": None}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition: Callable[[], Any], seconds: float = 120) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("What was awaited did not happen")
+        time.sleep(0.01)
+
+
+def split_data(
+    data_file: Path, holdings: Mapping[str, Sequence[str]], folder: Path
+) -> tuple[dict[str, Path], Path]:
+    """Deal a simulation's hospitals out to `holdings`, largest first.
+
+    Returns each site's data file, and one that simulates the same split.
+    """
+    data = yaml.safe_load(data_file.read_text())
+    labels, column = data["labels"], data["labels"]["site_column"]
+    table = pd.read_csv(data_file.parent / labels["path"], sep=None, engine="python", dtype=str)
+    names, by_size = list(holdings), table[column].value_counts().index
+    table[column] = table[column].map({old: names[i % len(names)] for i, old in enumerate(by_size)})
+    sources = {
+        name: {key: str(data_file.parent / path) for key, path in source.items()}
+        for name, source in data["modalities"].items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def write(stem: str, rows: pd.DataFrame, held: Sequence[str], **more: Any) -> Path:
+        rows.to_csv(folder / f"{stem}.csv", index=False)
+        own = {"labels": {**labels, "path": f"{stem}.csv"}, **more}
+        own["modalities"] = {name: sources[name] for name in held}
+        (folder / f"{stem}.yaml").write_text(yaml.safe_dump(own))
+        return folder / f"{stem}.yaml"
+
+    files = {
+        name: write(str(number), table[table[column] == name], held)
+        for number, (name, held) in enumerate(holdings.items())
+    }
+    everything = [name for name in sources if any(name in held for held in holdings.values())]
+    listed = {name: list(held) for name, held in holdings.items()}
+    return files, write("all", table, everything, site_modalities=listed)
+
+
+def model_difference(one: Path, other: Path) -> float:
+    """The largest difference between the arrays of two model folders."""
+    ours, theirs = (
+        {
+            (path.relative_to(folder), name): array.astype(float)
+            for path in folder.rglob("*.safetensors")
+            for name, array in load_file(path).items()
+        }
+        for folder in (one, other)
+    )
+    if not ours or {k: a.shape for k, a in ours.items()} != {k: a.shape for k, a in theirs.items()}:
+        return float("inf")
+    return max(float(np.abs(ours[key] - theirs[key]).max(initial=0)) for key in ours)
+
+
+class Consortium:
+    """Enrolled and approved. Leaving the `with` block kills whatever it started.
+
+    Args:
+        address: What the hospitals dial. By default, the port that the coordinator listens on.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        study: Any,
+        data: Mapping[str, Path],
+        *,
+        overrides: Mapping[str, Any] | None = EXACT,
+        policy: Mapping[str, Any] = TRUSTING,
+        address: str | None = None,
+        listen: str | None = None,
+    ) -> None:
+        self.folder = folder
+        self.listen = listen or f"127.0.0.1:{free_port()}"
+        self.coordinator = Coordinator.init(
+            folder / COORDINATOR, study, address=address or self.listen, overrides=overrides
+        )
+        (folder / "policy.yaml").write_text(yaml.safe_dump(dict(policy)))
+        self.hospitals = {
+            name: Hospital.init(
+                folder / f"hospital{number}",
+                self.coordinator.invitation_file,
+                name=name,
+                data=file,
+                policy=folder / "policy.yaml",
+            )
+            for number, (name, file) in enumerate(data.items())
+        }
+        self.coordinator.add(*(hospital.card_file for hospital in self.hospitals.values()))
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.agree()
+
+    def agree(self, **options: Any) -> None:
+        fingerprint = self.coordinator.propose(**options).fingerprint
+        for hospital in self.hospitals.values():
+            hospital.approve(hospital.review(self.coordinator.agreement_file), fingerprint)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for party in self.processes:
+            self.kill(party)
+
+    def start(
+        self, party: str, *options: str, prefix: Sequence[str] = (), **environment: str
+    ) -> None:
+        if party == COORDINATOR:
+            command = ["server", "run", "--listen", self.listen]
+        else:
+            command = ["client", "run"]
+        command += ["--folder", str(self._folder_of(party)), *options]
+        self.spawn(party, [*prefix, MMSUB, *command], **environment)
+
+    def spawn(self, party: str, command: Sequence[str], **environment: str) -> None:
+        inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        with self._log_file(party).open("ab") as log:
+            self.processes[party] = subprocess.Popen(
+                command,
+                env={**inherited, "OMP_NUM_THREADS": "1", **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def start_all(self) -> None:
+        for party in (COORDINATOR, *self.hospitals):
+            self.start(party)
+
+    def kill(self, party: str) -> None:
+        self.processes[party].kill()
+        self.processes[party].wait()
+
+    def log(self, party: str) -> str:
+        return self._log_file(party).read_text()
+
+    def finish(self, seconds: float = 180) -> Path:
+        """Wait for every process to succeed, and return the coordinator's model folder."""
+        running = self.processes.values()
+        try:
+            wait_until(
+                lambda: any(p.poll() for p in running) or all(p.poll() == 0 for p in running),
+                seconds,
+            )
+        finally:
+            if any(process.poll() != 0 for process in running):
+                raise RuntimeError("\n".join(f"{p}:\n{self.log(p)}" for p in self.processes))
+        fingerprint = self.coordinator.agreement.fingerprint
+        return self.coordinator.folder / "results" / fingerprint[:12] / "model"
+
+    def _folder_of(self, party: str) -> Path:
+        return (self.coordinator if party == COORDINATOR else self.hospitals[party]).folder
+
+    def _log_file(self, party: str) -> Path:
+        return self.folder / f"{party}.log"

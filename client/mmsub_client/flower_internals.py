@@ -1,0 +1,92 @@
+"""All that a hospital takes from outside Flower's public API: a client of the Fleet API.
+
+It has no call that fetches an app, so a coordinator cannot send code.
+"""
+
+import secrets
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app.message.arraychunk import ArrayChunk
+from flwr.app.message.message import make_message
+from flwr.common import constant, serde
+from flwr.proto import fleet_pb2, message_pb2, node_pb2, recorddict_pb2
+from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_id
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from google.protobuf.message import DecodeError
+
+from mmsub.deployment.protocol import CHUNK_BYTES, MAX_MESSAGE_BYTES, split
+
+# The SuperLink refuses a node whose clock is further ahead than this.
+CLOCK_TOLERANCE_SECONDS = constant.SYSTEM_TIME_TOLERANCE
+
+
+class Fleet:
+    """A call raises `httpx.HTTPError`, or `ValueError` if what comes back cannot be used."""
+
+    def __init__(self, address: str, key: EllipticCurvePrivateKey, http: httpx.Client) -> None:
+        signer = NodeAuthHttpInterceptor(key, key.public_key())
+        self._client = FleetHttpClient(f"https://{address}", interceptors=[signer], verify=False)
+        # Flower's own client follows redirects, and reads a response of any size.
+        self._client.close()
+        self._client._client = http
+        self._public_key = public_key_to_bytes(key.public_key())
+        self._node = node_pb2.Node()
+
+    def activate(self) -> int:
+        request = fleet_pb2.ActivateNodeRequest(
+            public_key=self._public_key, heartbeat_interval=constant.HEARTBEAT_MAX_INTERVAL
+        )
+        self._node.node_id = self._client.ActivateNode(request).node_id
+        return self._node.node_id
+
+    def receive(self) -> Message | None:
+        """The next message, or None if there was none for as long as the request was held."""
+        response = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=self._node))
+        if not response.messages_list:
+            return None
+        try:
+            envelope = serde.message_from_proto(response.messages_list[0])
+            chunks = [envelope.content.array_records["head"]["0"].data]
+            objects = response.message_object_trees[0].children
+            if len(objects) * CHUNK_BYTES > MAX_MESSAGE_BYTES:
+                raise ValueError(f"a message is over the limit of {MAX_MESSAGE_BYTES >> 30} GB")
+            for child in objects:
+                request = message_pb2.PullObjectRequest(
+                    node=self._node, run_id=envelope.metadata.run_id, object_id=child.object_id
+                )
+                pulled = self._client.PullObject(request).object_content
+                chunks.append(get_object_body(pulled, ArrayChunk))
+            content = recorddict_pb2.RecordDict.FromString(b"".join(chunks))
+            return make_message(envelope.metadata, serde.recorddict_from_proto(content))
+        except (DecodeError, LookupError, TypeError) as error:
+            raise ValueError(f"a message is malformed ({type(error).__name__})") from None
+
+    def send(self, reply: Message) -> None:
+        reply.metadata.__dict__["_message_id"] = root = secrets.token_hex(32)
+        head, *rest = split(serde.message_to_proto(reply).SerializeToString())
+        contents = [ArrayChunk(chunk).deflate() for chunk in rest]
+        names = [get_object_id(content) for content in contents]
+        first = ArrayRecord({"0": Array("uint8", (), "bytes", bytes(head))})
+        envelope = make_message(reply.metadata, RecordDict({"head": first}))
+        children = [message_pb2.ObjectTree(object_id=name) for name in names]
+        request = fleet_pb2.PushMessagesRequest(
+            node=self._node,
+            messages_list=[serde.message_to_proto(envelope)],
+            message_object_trees=[message_pb2.ObjectTree(object_id=root, children=children)],
+        )
+        session = self._client.PushMessages(request)
+        for name, content in dict(zip(names, contents, strict=True)).items():
+            if name in session.objects_to_push:
+                push = message_pb2.PushObjectRequest(
+                    node=self._node,
+                    run_id=reply.metadata.run_id,
+                    session_id=session.session_id,
+                    object_id=name,
+                    object_content=content,
+                )
+                if not self._client.PushObject(push).stored:
+                    raise ValueError("part of a reply was not stored")

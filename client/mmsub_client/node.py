@@ -1,0 +1,68 @@
+"""A hospital's node: one process that dials out, and runs only the installed ClientApp."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from mmsub.deployment.status import Board, running
+from mmsub.errors import MmsubError
+from mmsub.progress import log
+from mmsub_client.client_app import build_client_app
+from mmsub_client.connection import Unreachable, connect
+from mmsub_client.duty import SiteGate, end_mark, finish
+from mmsub_client.hospital import Hospital
+
+_SHORTEST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 5.0
+_WAITING = ["the coordinator"]
+
+
+def run_node(hospital: Hospital) -> Path:
+    agreement, results = hospital.agreement, hospital.results
+    over = end_mark(hospital, agreement).exists
+    with running(hospital.folder, agreement.fingerprint) as board:
+        if not over():
+            with closing(SiteGate(hospital, board.post)) as gate:
+                log.info("Read %d patients.", len(gate.site.cohort))
+                app = build_client_app(
+                    lambda context: gate,
+                    on_farewell=lambda context, fingerprint: finish(hospital, fingerprint),
+                )
+                _serve(app, hospital, board, over)
+        if not (results / "model").is_dir():
+            raise MmsubError(
+                f"The run is over, but {results} has no model. Ask the coordinator for a copy."
+            )
+        board.post(stage="finished", round=None, awaited=[], note=f"The results are in {results}.")
+    return results
+
+
+def _serve(app: ClientApp, hospital: Hospital, board: Board, over: Callable[[], bool]) -> None:
+    """The coordinator offers a message until it has the reply, so none is ever sent twice here."""
+    invitation, key = hospital.profile.invitation, hospital.keys.node
+    pause, trouble = _SHORTEST_PAUSE_SECONDS, ""
+    while not over():
+        try:
+            with connect(invitation, key) as fleet:
+                log.info("Connected to %s.", invitation.address)
+                board.post(awaited=_WAITING, note="")
+                trouble = ""
+                while not over():
+                    if message := fleet.receive():
+                        run, node = message.metadata.run_id, message.metadata.dst_node_id
+                        fleet.send(app(message, Context(run, node, {}, RecordDict(), {})))
+                        board.post(awaited=_WAITING)
+                    pause = _SHORTEST_PAUSE_SECONDS
+        except Unreachable as error:
+            if over():
+                return
+            if trouble != str(error):
+                trouble = str(error)
+                log.warning("%s This node keeps trying.", trouble)
+                board.post(awaited=_WAITING, note=trouble)
+            time.sleep(pause)
+            pause = min(1.3 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,100 @@
+"""What a running coordinator or node is doing, for `status` in another process to read."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+from mmsub.errors import MmsubError
+from mmsub.files import read_stored_json, write_json
+from mmsub.settings import Settings
+
+FORMAT_VERSION = 1
+
+_STATUS_FILE = "status.json"
+_LOCK_FILE = "run.lock"
+
+
+class Status(Settings):
+    """`awaited` are sites at a coordinator, and the coordinator at a site."""
+
+    agreement: str = ""
+    running: bool = False
+    stage: str = "not started"
+    round: int | None = None
+    awaited: tuple[str, ...] = ()
+    note: str = ""
+    since: str = ""
+
+    def __str__(self) -> str:
+        lines = {
+            "Agreement": self.agreement or "none yet",
+            "Process": "running" if self.running else "not running",
+            "Stage": self.stage,
+            "Round": self.round,
+            "Waiting for": ", ".join(self.awaited) if self.running else "",
+            "Since": self.since,
+            "Note": self.note,
+        }
+        return "\n".join(f"{key}: {text}" for key, text in lines.items() if text not in ("", None))
+
+
+class Board:
+    """Where the one running process of a folder posts its status."""
+
+    def __init__(self, folder: Path, agreement: str) -> None:
+        self._path = folder / _STATUS_FILE
+        self._posted: dict[str, Any] = {"agreement": agreement}
+
+    def post(self, **changes: Any) -> None:
+        if (status := self._posted | changes) != self._posted:
+            self._posted = status
+            since = datetime.now().astimezone().isoformat(" ", "seconds")
+            write_json(self._path, {"format_version": FORMAT_VERSION, **status, "since": since})
+
+
+@contextmanager
+def running(folder: Path, agreement: str) -> Iterator[Board]:
+    """Hold the folder until the block ends or the process dies."""
+    with (folder / _LOCK_FILE).open("a") as lock:
+        if not _take(lock, fcntl.LOCK_EX):
+            # A `status` command holds it for an instant.
+            time.sleep(0.2)
+            if not _take(lock, fcntl.LOCK_EX):
+                raise MmsubError(f"mmsub is already running in {folder}. Stop it first.")
+        board = Board(folder, agreement)
+        board.post(stage="starting")
+        try:
+            yield board
+        except MmsubError as error:
+            board.post(note=f"Stopped: {error}")
+            raise
+
+
+def is_running(folder: Path) -> bool:
+    if not (folder / _LOCK_FILE).exists():
+        return False
+    with (folder / _LOCK_FILE).open() as lock:
+        return not _take(lock, fcntl.LOCK_SH)
+
+
+def read_status(folder: Path, agreement: str) -> Status:
+    """The status of `agreement`, or of whichever one a process is running."""
+    path, alive = folder / _STATUS_FILE, is_running(folder)
+    if path.exists():
+        values = read_stored_json(path, FORMAT_VERSION, what="a folder of mmsub's")
+        del values["format_version"]
+        if alive or values["agreement"] == agreement:
+            return Status(**values, running=alive)
+    return Status(agreement=agreement, running=alive)
+
+
+def _take(lock: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(lock, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,188 @@
+"""A coordinator's folder: its certificate, the hospitals' cards, and the agreement on offer."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from mmsub.deployment.papers import (
+    Card,
+    Invitation,
+    Proposal,
+    Stored,
+    check_distinct,
+    split_address,
+)
+from mmsub.deployment.status import Status, is_running, read_status
+from mmsub.errors import MmsubError
+from mmsub.federation.agreement import Agreement, Roster, SiteCard
+from mmsub.progress import log
+from mmsub.settings import unknown_name, validate
+from mmsub.study import Study, StudyLike, load_study
+from mmsub_server.certificates import check_certificate, make_certificate
+
+DEFAULT_EPSILON = 8
+
+
+class Register(Stored):
+    """`revoked` holds the node keys that can never be enrolled again."""
+
+    what = "a coordinator's file: check --folder, or run `mmsub server init`"
+
+    certificate: Path
+    key: Path
+    sites: dict[str, SiteCard] = Field(default_factory=dict)
+    revoked: tuple[str, ...] = ()
+
+
+class Coordinator:
+    """What `mmsub server` does, from Python."""
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.register_file = self.folder / "coordinator.json"
+        self.invitation_file = self.folder / "invitation.json"
+        self.agreement_file = self.folder / "agreement.json"
+
+    @classmethod
+    def init(
+        cls,
+        folder: Path | str,
+        study: StudyLike,
+        *,
+        address: str,
+        overrides: Mapping[str, Any] | None = None,
+        certificate: Path | str | None = None,
+        key: Path | str | None = None,
+        authority: Path | str | None = None,
+        overwrite: bool = False,
+    ) -> Self:
+        """Make the folder, and the invitation for hospitals that will dial `address`.
+
+        Args:
+            certificate: With `key`, the coordinator's own. Both are read where they lie.
+            authority: Who signed that certificate, unless the hospitals' systems trust it already.
+            overwrite: Replace the certificate and the invitation. Enrolled sites stay.
+        """
+        self, host = cls(folder), split_address(address)[0]
+        before = self.register if self.register_file.exists() else None
+        if before and not overwrite:
+            raise MmsubError(f"{folder} is set up already. Choose another, or add --overwrite.")
+        if bool(certificate) != bool(key) or (authority and not certificate):
+            raise MmsubError("To use your own certificate, give both --certificate and --key.")
+        values = {
+            "address": address,
+            "authority": authority and Path(authority).read_text("ascii", "ignore"),
+            "study": _deployed_study(study, overrides),
+        }
+        invitation = validate(Invitation, values, origin="mmsub server init")
+        if certificate and key:
+            files = Path(certificate).absolute(), Path(key).absolute()
+            check_certificate(host, *files, invitation.authority)
+        else:
+            files = Path("tls", "certificate.pem"), Path("tls", "key.pem")
+            signer = make_certificate(host, self.folder / files[0], self.folder / files[1])
+            invitation = invitation.model_copy(update={"authority": signer})
+        invitation.save(self.invitation_file)
+        kept = before.model_dump(include={"sites", "revoked"}) if before else {}
+        Register(certificate=files[0], key=files[1], **kept).save(self.register_file)
+        return self
+
+    @property
+    def register(self) -> Register:
+        return Register.load(self.register_file)
+
+    @property
+    def invitation(self) -> Invitation:
+        return Invitation.load(self.invitation_file)
+
+    @property
+    def agreement(self) -> Agreement:
+        if not self.agreement_file.exists():
+            raise MmsubError(f"{self.folder} has no agreement yet. Run `mmsub server propose`.")
+        return Proposal.load(self.agreement_file).agreement
+
+    def add(self, *cards: Path | str) -> dict[str, SiteCard]:
+        """Enrol hospitals. A new card with the same name and keys replaces the old one."""
+        register, added = self.register, {}
+        sites = dict(register.sites)
+        for card in map(Card.load, cards):
+            if card.site.node_key in register.revoked:
+                raise MmsubError(f"The key of {card.name!r} was revoked. It must make new keys.")
+            if sites.get(card.name, card.site).node_key != card.site.node_key:
+                raise MmsubError(
+                    f"{card.name!r} is enrolled with another key. Revoke that one first, or have "
+                    "this hospital choose another name."
+                )
+            sites[card.name] = added[card.name] = card.site
+        check_distinct(sites)
+        register.model_copy(update={"sites": dict(sorted(sites.items()))}).save(self.register_file)
+        return added
+
+    def revoke(self, name: str) -> None:
+        """Refuse a hospital's key from now on. A run that includes it stops."""
+        register = self.register
+        if not register.sites:
+            raise MmsubError("No site is enrolled, so there is none to revoke.")
+        if name not in register.sites:
+            raise MmsubError(unknown_name("site", name, list(register.sites)))
+        sites = {other: card for other, card in register.sites.items() if other != name}
+        revoked = (*register.revoked, register.sites[name].node_key)
+        register.model_copy(update={"sites": sites, "revoked": revoked}).save(self.register_file)
+
+    def propose(
+        self,
+        study: StudyLike | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        again: bool = False,
+    ) -> Agreement:
+        """Write the agreement between the enrolled sites, for each of them to approve.
+
+        If neither the study nor the sites have changed it stays as it is, unless `again` asks for
+        another training.
+        """
+        from mmsub_server.stages import held_modalities
+
+        sites, invitation = self.register.sites, self.invitation
+        if not sites:
+            raise MmsubError("No site is enrolled. Run `mmsub server add` on their cards.")
+        chosen = _deployed_study(invitation.study if study is None else study, overrides)
+        values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16)}
+        agreement = validate(Agreement, values, origin="The agreement")
+        held_modalities(chosen, Roster(agreement))
+        if self.agreement_file.exists() and not again:
+            current = self.agreement
+            if current.model_dump(exclude={"nonce"}) == agreement.model_dump(exclude={"nonce"}):
+                return current
+        if is_running(self.folder):
+            raise MmsubError("The last agreement is still running. Stop `mmsub server run` first.")
+        invitation.model_copy(update={"study": chosen}).save(self.invitation_file)
+        Proposal(agreement=agreement).save(self.agreement_file)
+        return agreement
+
+    def run(self, out: Path | str | None = None, **options: Any) -> Path:
+        """Train, or resume, and return the results' folder. See `launcher.launch`."""
+        from mmsub_server.launcher import launch
+
+        return launch(self, out, **options)
+
+    def status(self) -> Status:
+        sites = ", ".join(self.register.sites) or "none"
+        if not self.agreement_file.exists():
+            return Status(note=f"Enrolled sites: {sites}.")
+        return read_status(self.folder, self.agreement.fingerprint)
+
+
+def _deployed_study(study: StudyLike, overrides: Mapping[str, Any] | None) -> Study:
+    """Sites require differential privacy by default, so only a stated `null` goes without."""
+    loaded = load_study(study, overrides)
+    # Overriding a `Study` states all of its keys, so ask the original.
+    original = study if isinstance(study, Study) else loaded
+    if "epsilon" in original.privacy.model_fields_set or "privacy.epsilon" in (overrides or {}):
+        return loaded
+    if loaded.privacy.epsilon is None:
+        log.info("The study states no privacy.epsilon, so it starts at %d.", DEFAULT_EPSILON)
+    return load_study(loaded, {"privacy.epsilon": loaded.privacy.epsilon or DEFAULT_EPSILON})

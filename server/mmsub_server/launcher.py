@@ -1,0 +1,146 @@
+"""`mmsub server run`: one agreement, from the roll call to letting the sites go.
+
+A restart asks again from the first round. The questions come out the same, and each site replays
+the answers that it stored, so the coordinator has no state of the training to keep.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, closing
+from functools import partial
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from mmsub.deployment.papers import results_folder, split_address
+from mmsub.deployment.protocol import FAREWELL
+from mmsub.deployment.status import running
+from mmsub.errors import MmsubError
+from mmsub.federation.agreement import Agreement, Roster, SiteCard
+from mmsub.files import check_outputs
+from mmsub.progress import log, progress
+from mmsub.run_state import Earlier, load_earlier
+from mmsub.settings import unknown_name
+from mmsub_server.certificates import check_certificate
+from mmsub_server.coordinator import Coordinator
+from mmsub_server.exchange import Exchange, content_of
+from mmsub_server.federation import Federation
+from mmsub_server.link_grid import LinkGrid
+from mmsub_server.milestones import Milestones
+from mmsub_server.results import OUTPUTS, write_results
+from mmsub_server.stages import held_modalities, train
+from mmsub_server.watch import Watch
+
+_FAREWELL_SECONDS = 30
+
+
+def open_link(
+    coordinator: Coordinator, cards: Mapping[str, SiteCard], listen: str | None = None
+) -> AbstractContextManager[LinkGrid]:
+    """Start the SuperLink: by default on every interface, at the invitation's port."""
+    register, invitation = coordinator.register, coordinator.invitation
+    host, port = split_address(invitation.address)
+    files = coordinator.folder / register.certificate, coordinator.folder / register.key
+    check_certificate(host, *files, invitation.authority)
+    return closing(LinkGrid(split_address(listen) if listen else ("", port), cards, *files))
+
+
+def launch(
+    coordinator: Coordinator,
+    out: Path | str | None = None,
+    *,
+    without: Collection[str] = (),
+    start_from: Path | str | None = None,
+    overwrite: bool = False,
+    listen: str | None = None,
+    open_grid: Callable[..., AbstractContextManager[Grid]] = open_link,
+) -> Path:
+    """Train the agreement on offer, or resume it, and return the folder of the results.
+
+    Args:
+        without: Sites of the agreement to go on without.
+        start_from: An earlier run, whose models are kept for the unchanged modalities.
+        listen: The `host:port` to listen on, where a router forwards the invitation's address.
+        open_grid: Takes `open_link`'s place inside Flower's own runtime.
+    """
+    agreement = coordinator.agreement
+    with running(coordinator.folder, agreement.fingerprint) as board:
+        reached = Milestones.of(coordinator.folder, agreement)
+        if reached.written and reached.out:
+            log.info("This training is done. `mmsub server propose --again` offers another.")
+            out, due = reached.out, set(reached.sites) - set(reached.released)
+            cards = {name: card for name, card in coordinator.register.sites.items() if name in due}
+        else:
+            out = Path(out or results_folder(coordinator.folder, agreement)).absolute()
+            outputs = [out / name for name in OUTPUTS]
+            check_outputs(outputs, overwrite=overwrite or out == reached.out)
+            earlier = load_earlier(Path(start_from), agreement.study) if start_from else None
+            cards = _taking_part(agreement, without, reached.sites)
+        if cards:
+            watch = Watch(coordinator, cards, board)
+            with open_grid(coordinator, cards, listen) as grid:
+                nodes = grid.nodes if isinstance(grid, LinkGrid) else {}
+                if not reached.written:
+                    federation = partial(
+                        Federation, grid, agreement, sites=cards, nodes=nodes, on_wait=watch
+                    )
+                    nodes = _train(federation, earlier, out, reached)
+                _release(Exchange(grid, f"query.{FAREWELL}"), nodes, watch, reached)
+        board.post(stage="finished", round=None, awaited=[], note=f"The results are in {out}.")
+    return out
+
+
+def _train(
+    make_federation: Callable[..., Federation],
+    earlier: Earlier | None,
+    out: Path,
+    reached: Milestones,
+) -> dict[str, int]:
+    """Train and write the results. Returns the node of each site that took part."""
+    with progress("Training") as advance:
+        federation = make_federation(on_round=partial(advance, 1))
+        federation.call_roll()
+        log.info("Every site is here. Training.")
+        reached.note(sites=tuple(federation.roster.cards))
+        outcome = train(federation, earlier=earlier)
+    reached.note(out=out)
+    write_results(outcome, out)
+    reached.note(written=True)
+    return {site: federation.nodes[site] for site in reached.sites}
+
+
+def _taking_part(
+    agreement: Agreement, without: Collection[str], contributors: Collection[str]
+) -> dict[str, SiteCard]:
+    """The sites check all of this too, but can answer only with a code."""
+    for name in without:
+        if name not in agreement.sites:
+            raise MmsubError(f"--without: {unknown_name('site', name, list(agreement.sites))}")
+        if name in contributors and not agreement.sites[name].may_be_left_behind:
+            raise MmsubError(
+                f"{name} has contributed, and has not consented to being left behind: totals with "
+                "and without it would show its own sums. Wait for it."
+            )
+    roster = Roster(agreement, agreement.sites.keys() - set(without))
+    if contributors and (late := sorted(roster.cards.keys() - set(contributors))):
+        raise MmsubError(f"This run began without {late[0]!r}. Name it with --without again.")
+    held_modalities(agreement.study, roster)
+    return roster.cards
+
+
+def _release(
+    exchange: Exchange, nodes: Mapping[str, int], watch: Watch, reached: Milestones
+) -> None:
+    """Until it hears this, a site stays up, in case its answers are asked for again."""
+    site_of = {node: site for site, node in nodes.items()}
+    exchange.send(dict.fromkeys(site_of, content_of([reached.agreement.encode()])))
+    deadline = time.monotonic() + _FAREWELL_SECONDS
+    while site_of and time.monotonic() < deadline:
+        for node, _ in exchange.poll(lambda: watch(FAREWELL, None, site_of.values())):
+            reached.note(released=(*reached.released, site_of.pop(node)))
+    if site_of:
+        log.warning(
+            "The model is trained, but these sites have not heard that the run is over: %s. If "
+            "their nodes are still waiting, run this command again.",
+            ", ".join(site_of.values()),
+        )
