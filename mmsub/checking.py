@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from mmsub.cohort import NO_LABEL
 from mmsub.data import DataLike, load_data
 from mmsub.readers.cohort import Survey, survey
 from mmsub.readers.reading import Reading
 from mmsub.study import Study, StudyLike, load_study
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -21,28 +23,43 @@ class CheckReport:
 
     Attributes:
         problems: Each with its place and its remedy. Training needs them all mended.
-        patients: Usable patients, by class (rows) and modality (columns).
-        left_out: The columns `source`, `reason` and `count`.
         notes: What else the reading noticed.
     """
 
     problems: Sequence[str]
-    patients: pd.DataFrame
-    left_out: pd.DataFrame
     notes: Sequence[str]
+    _modalities: Sequence[str]
+    _counts: Mapping[str, Sequence[int]]
+    _left_out: Sequence[tuple[str, str, int]]
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
+    @property
+    def patients(self) -> "pd.DataFrame":
+        """Usable patients, by class (rows) and modality (columns)."""
+        import pandas as pd
+
+        return pd.DataFrame.from_dict(self._counts, orient="index", columns=self._modalities)
+
+    @property
+    def left_out(self) -> "pd.DataFrame":
+        """How many patients or samples each source lost, and why."""
+        import pandas as pd
+
+        return pd.DataFrame(self._left_out, columns=["source", "reason", "count"])
+
     def __str__(self) -> str:
-        left_out = [f"{s}: {count:,}, {why}" for s, why, count in self.left_out.to_numpy()]
+        rows = {"": self._modalities, **self._counts}
+        margin, width = max(map(len, rows)), 2 + max(6, *map(len, self._modalities))
         sections = {
             f"Problems ({len(self.problems)})": [f"- {problem}" for problem in self.problems],
-            "Usable patients" + ("" if self.ok else ", as far as the files could be read"): (
-                self.patients.to_string().splitlines()
-            ),
-            "Left out": left_out,
+            "Usable patients" + ("" if self.ok else ", as far as the files could be read"): [
+                name.ljust(margin) + "".join(f"{cell:>{width}}" for cell in cells)
+                for name, cells in rows.items()
+            ],
+            "Left out": [f"{source}: {why}: {count:,}" for source, why, count in self._left_out],
             "Notes": self.notes,
         }
         parts = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
@@ -68,11 +85,10 @@ def check(
     ]
     return CheckReport(
         problems=list(dict.fromkeys(found.problems.found)),
-        patients=_by_class_and_modality(study, found),
-        left_out=pd.DataFrame(
-            [row for row in _left_out(found) if row[2]], columns=["source", "reason", "count"]
-        ),
         notes=notes,
+        _modalities=[*found.modalities, "Any"],
+        _counts=_by_class_and_modality(study, found),
+        _left_out=[row for row in _left_out(found) if row[2]],
     )
 
 
@@ -81,17 +97,15 @@ def _notes(reading: Reading) -> list[str]:
     return [f"{reading.name}: {note}" for note in (*reading.notes, *counts)]
 
 
-def _by_class_and_modality(study: Study, found: Survey) -> pd.DataFrame:
-    cohort, names = found.cohort, list(found.modalities)
-    present = cohort.present(names)
+def _by_class_and_modality(study: Study, found: Survey) -> dict[str, list[int]]:
+    cohort = found.cohort
+    present = cohort.present(list(found.modalities))
     present = np.column_stack([present, present.any(axis=1)])
     groups = {name: cohort.labels == position for position, name in enumerate(study.classes)}
     if (cohort.labels == NO_LABEL).all():
         groups = {}
-    counts = [present[rows].sum(axis=0) for rows in groups.values()]
-    return pd.DataFrame(
-        [*counts, present.sum(axis=0)], index=[*groups, "Total"], columns=[*names, "Any"]
-    )
+    counts = {name: present[rows].sum(axis=0).tolist() for name, rows in groups.items()}
+    return counts | {"Total": present.sum(axis=0).tolist()}
 
 
 def _left_out(found: Survey) -> Iterator[tuple[str, str, int]]:

@@ -35,7 +35,11 @@ class Verdict:
 def _values(records: Records, heading: str) -> dict[str, str]:
     columns = records.require(heading)
     usual = {value_key(v): v for v in spellings(cell for c in columns for cell in c.cells())}
-    return records.merge(columns, lambda cell: None if is_missing(cell) else usual[value_key(cell)])
+    # Beside a plus, a dash is a value.
+    known = {
+        key: v for key, v in usual.items() if not is_missing(v) or (key == "-" and "+" in usual)
+    }
+    return records.merge(columns, lambda cell: known.get(value_key(cell)))
 
 
 def find_classes(records: Records, heading: str) -> tuple[dict[str, str], list[str], list[str]]:

@@ -49,12 +49,12 @@ def fetch(
     sources = [_get(folder, url or DATAHUB, checksums, overwrite=overwrite) for folder in folders]
 
     tables = [path for path in (folders[0] / PATIENTS, folders[0] / SAMPLES) if path.exists()]
-    sites = _write_sites(tables, out / _SITES)
+    sites = _write_sites(tables, folders[0] / _SITES)
     if name == PAM50_COHORT:
         study = load_study(PAM50_COHORT).model_dump(mode="json", exclude_unset=True)
         del study["modalities"]["image"]
         write_draft(study_path, study, ["The shipped tcga_brca study, without slides."])
-        labelled = [f"{_ATLAS}/{PATIENTS}", _SITES]
+        labelled = [f"{_ATLAS}/{PATIENTS}", f"{_ATLAS}/{_SITES}"]
         data = {
             "labels": {"path": labelled, "column": label, "site_column": _SITE_COLUMN},
             "modalities": {

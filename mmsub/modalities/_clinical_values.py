@@ -37,9 +37,11 @@ class ValueReader:
         self.unit = site.unit or field.unit
         self.unit_suffix = re.compile(rf" ?{re.escape(self.unit or '')}$", re.IGNORECASE)
         self.decimal = decimal or "."
+        where = f"{columns[0].table.origin}, column {columns[0].heading!r}"
+        cells = [cell for column in columns for cell in dict.fromkeys(column.cells())]
+        if "-" not in map(value_key, (*site.values, *field.categories, *field.missing)):
+            self._settle_dash(set(map(value_key, cells)), where)
         if field.type == "numerical":
-            where = f"{columns[0].table.origin}, column {columns[0].heading!r}"
-            cells = [cell for column in columns for cell in dict.fromkeys(column.cells())]
             cells = [cell for cell in cells if value_key(cell) not in self.meanings]
             bare = [self.unit_suffix.sub("", cell) for cell in cells]
             delimiter = columns[0].table.delimiter
@@ -60,6 +62,20 @@ class ValueReader:
             f"fields.{self.name}.values in the data file maps to {target!r}. "
             f"Use {allowed}, or null."
         )
+
+    def _settle_dash(self, keys: set[str], where: str) -> None:
+        """A dash is "negative" beside a plus, and "missing" beside the word "negative"."""
+        if "-" not in keys:
+            return
+        meant = self.meanings.get("-")
+        is_no_sign = meant is None or any(self.meanings.get(key) == meant for key in keys - {"-"})
+        if ("+" in keys) == is_no_sign:
+            raise MmsubError(
+                f"{where}: '-' could be a value or mean missing. "
+                + self._how_to_map("-", "CATEGORY")
+            )
+        if is_no_sign:
+            self.meanings["-"] = None
 
     def _refuse_fractions(self, cells: Sequence[str], where: str) -> None:
         numbers = {n for cell in cells if (n := parse_number(cell, self.decimal)) is not None}

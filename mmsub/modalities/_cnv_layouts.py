@@ -9,7 +9,7 @@ import numpy as np
 from mmsub.errors import MmsubError
 from mmsub.modalities._cnv_scale import Caller, CnvSource
 from mmsub.modalities._genes import UNKNOWN_GENE, gene_table
-from mmsub.readers.matrices import named_width, open_matrix, read_blocks, select_columns
+from mmsub.readers.matrices import open_matrix, read_blocks, select_columns
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import find_id_column
 from mmsub.readers.sheets import Sheet
@@ -52,7 +52,7 @@ class FileCalls:
 
 def read_calls(source: CnvSource, reading: Reading) -> FileCalls:
     sheet = open_matrix(source, reading, GENE_HEADINGS)
-    keys = [heading_key(heading) for heading in sheet.headings[: named_width(sheet)]]
+    keys = [heading_key(heading) for heading in sheet.headings[: sheet.named_width]]
     if any(key in _SEGMENT_HEADINGS for key in keys):
         raise MmsubError(f"{sheet.origin} holds segments. Make calls per gene, as GISTIC2 does.")
     caller = Caller(source, sheet.origin)
@@ -130,7 +130,7 @@ def _genes_as_rows(sheet: Sheet, source: CnvSource, caller: Caller, keys: list[s
         )
     naming = [at for at in range(count) if heading_key(sheet.headings[at]) in GENE_HEADINGS]
     names = [[cells[column] for cells in labels] for column in naming or [0]]
-    return FileCalls(sheet.origin, names, sheet.headings[count : named_width(sheet)], calls)
+    return FileCalls(sheet.origin, names, sheet.headings[count : sheet.named_width], calls)
 
 
 def _samples_as_rows(sheet: Sheet, source: CnvSource, caller: Caller, keys: list[str]) -> FileCalls:
@@ -142,7 +142,7 @@ def _samples_as_rows(sheet: Sheet, source: CnvSource, caller: Caller, keys: list
     labels, calls = _read_grid(sheet, source, caller, count)
     return FileCalls(
         origin=sheet.origin,
-        gene_names=[sheet.headings[count : named_width(sheet)]],
+        gene_names=[sheet.headings[count : sheet.named_width]],
         samples=[cells[column] for cells in labels],
         calls=calls.T,
         are_samples=heading_key(sheet.headings[column]) not in PATIENT_HEADINGS,

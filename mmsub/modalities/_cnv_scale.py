@@ -49,7 +49,7 @@ class Caller:
 
     def calls(self, values: Array, where: Callable[..., str]) -> Integers:
         """`where` names the place in the file of an index into `values`."""
-        missing = values != values
+        missing = np.zeros(values.shape, bool) if values.dtype == np.int8 else np.isnan(values)
         is_call = np.abs(values) <= 2
         # Once a value is no call, the rest need not be looked at.
         if values.dtype != np.int8 and self.all_calls:

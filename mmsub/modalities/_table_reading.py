@@ -12,7 +12,6 @@ from mmsub.modalities._cnv_layouts import GENE_ANNOTATIONS, GENE_HEADINGS
 from mmsub.modalities.table import NumbersSource, NumberTable
 from mmsub.readers.matrices import (
     disagreement,
-    named_width,
     open_matrix,
     patients_of,
     read_blocks,
@@ -48,11 +47,11 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
         ]
         names = [sheet.headings[at] for at in kept]
         order = _order(names, table, sheet.origin)
-        samples, values = _read(select_columns(sheet, [column, *kept]), 1, set(), table, source)
+        samples, values = _read(select_columns(sheet, [column, *kept]), 1, None, table, source)
     else:
         annotations = takewhile(lambda h: heading_key(h) in GENE_ANNOTATIONS, sheet.headings[1:])
         count = 1 + len(list(annotations))
-        samples = sheet.headings[count : named_width(sheet)]
+        samples = sheet.headings[count : sheet.named_width]
         names, values = _read(sheet, count, wanted, table, source)
         order, values = _order(names, table, sheet.origin), values.T
 
@@ -105,12 +104,18 @@ def _find_patients(sheet: Sheet, source: NumbersSource, wanted: set[str], readin
 
 
 def _read(
-    sheet: Sheet, label_columns: int, wanted: set[str], table: NumberTable, source: NumbersSource
+    sheet: Sheet,
+    label_columns: int,
+    wanted: set[str] | None,
+    table: NumberTable,
+    source: NumbersSource,
 ) -> tuple[list[str], Floats]:
-    """The rows named in `wanted`, or all rows if it is empty."""
+    """`wanted` is None if the rows are patients. Otherwise it names the features, or is empty."""
     labels: list[str] = []
-    parts = [np.empty((0, named_width(sheet) - label_columns))]
-    for block in read_blocks(sheet, label_columns, decimal=source.decimal):
+    parts = [np.empty((0, sheet.named_width - label_columns))]
+    # A feature may well be called "mean".
+    blocks = read_blocks(sheet, label_columns, decimal=source.decimal, skip_totals=wanted is None)
+    for block in blocks:
         names = [cells[0] for cells in block.labels]
         rows = [at for at, name in enumerate(names) if not wanted or value_key(name) in wanted]
         values = block.values[rows]

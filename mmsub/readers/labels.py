@@ -18,7 +18,11 @@ def read_labels(
     }
     for position, name in enumerate(study.classes):
         for label in (name, *study.label_aliases.get(name, ())):
-            meanings[value_key(label)] = position
+            if meanings.setdefault(value_key(label), position) != position:
+                raise MmsubError(
+                    f"The study's label {label!r} differs from another only in spaces, hyphens or "
+                    "zeros, which do not count. Rename one in the study and in the table."
+                )
     known = dict(meanings)
     for code, meant in source.values.items():
         if meant is not None and value_key(meant) not in known:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from mmsub.data import PatientIdRules, RecordsSource
-from mmsub.errors import MmsubError
+from mmsub.errors import MmsubError, Problems
 from mmsub.readers.patients import PatientIds
 from mmsub.readers.reading import Reading
 from mmsub.readers.spelling import heading_key, is_missing, is_summary, some, value_key
@@ -22,7 +22,7 @@ from mmsub.readers.tables import (
 ValueT = TypeVar("ValueT")
 
 _PROBLEMS_PER_COLUMN = 8
-_NOT_PRIMARY = re.compile("metasta|recurr|relapse|normal|xenograft|cellline|organoid")
+_NOT_PRIMARY = re.compile("(?<!non)metasta|recurr|relapse|normal|xenograft|cellline|organoid")
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 
 
@@ -51,7 +51,12 @@ class Records:
             read_table(path, source, headings=headings, name=reading.name) for path in source.path
         ]
         self.origin = " and ".join(table.origin for table in self.tables)
-        self._patients = [_patients(table, source.id_column, reading) for table in self.tables]
+        # Of several tables, only some may need `id_column`.
+        stated = [table for table in self.tables if table.find([source.id_column or ""])]
+        self._patients = [
+            _patients(table, source.id_column if table in stated or not stated else None, reading)
+            for table in self.tables
+        ]
         self.patients = sorted({p for rows in self._patients for p in rows if p is not None})
         self.headings = [heading for table in self.tables for heading in table.headings]
 
@@ -88,8 +93,9 @@ class Records:
                     where = column.table.where(rows[0][0], column.index)
                     problems.append(f"{where}{more}: {error}")
                     continue
-                for row, patient in rows if value is not None else ():
-                    assert value is not None
+                if value is None:
+                    continue
+                for row, patient in rows:
                     other, other_row = first.setdefault(patient, (column, row))
                     if values.setdefault(patient, value) != value:
                         problems.append(
@@ -97,12 +103,7 @@ class Records:
                             f"{cell!r}, but {other.table.rows[other_row][other.index]!r} in "
                             f"{other.table.where(other_row, other.index)}. Keep the right one."
                         )
-        for problem in problems[:_PROBLEMS_PER_COLUMN]:
-            self.reading.problems.add(problem)
-        if (more_problems := len(problems) - _PROBLEMS_PER_COLUMN) > 0:
-            self.reading.problems.add(
-                f"{self.origin}, column {columns[0].heading!r}: {more_problems:,} more like these."
-            )
+        _report(problems, f"{self.origin}, column {columns[0].heading!r}", self.reading)
         return values
 
 
@@ -156,6 +157,7 @@ def _patients(table: Table, id_column: str | None, reading: Reading) -> list[str
     samples = table.column(next(iter(table.find(SAMPLE_HEADINGS)), column))
     is_sample = table.keys[column] not in PATIENT_HEADINGS
     patients: list[str | None] = []
+    bad_ids = Problems()
     for row, is_primary in enumerate(_primary_rows(table)):
         patient = None
         # A lone cell is a footnote, unless it could be the ID of a patient without values.
@@ -164,12 +166,21 @@ def _patients(table: Table, id_column: str | None, reading: Reading) -> list[str
         if is_note or is_summary(names[row]):
             reading.count("rows of notes or totals, skipped")
         elif is_primary and reading.ids.patient_of(samples[row]) is not None:
-            check_id(names[row], table.where(row, column))
-            patient = reading.patient_of(names[row], is_sample=is_sample)
+            with bad_ids.caught():
+                check_id(names[row], table.where(row, column))
+                patient = reading.patient_of(names[row], is_sample=is_sample)
         else:
             reading.left_out.add(samples[row])
         patients.append(patient if reading.wants(patient) else None)
+    _report(bad_ids.found, f"{table.origin}, column {table.headings[column]!r}", reading)
     return patients
+
+
+def _report(problems: Sequence[str], column: str, reading: Reading) -> None:
+    for problem in problems[:_PROBLEMS_PER_COLUMN]:
+        reading.problems.add(problem)
+    if (others := len(problems) - _PROBLEMS_PER_COLUMN) > 0:
+        reading.problems.add(f"{column}: {others:,} more like these.")
 
 
 def read_patient_ids(rules: PatientIdRules) -> PatientIds:

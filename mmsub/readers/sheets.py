@@ -42,6 +42,11 @@ class Sheet:
     preview: list[list[str]]
     blocks: Iterator[bytes]
 
+    @property
+    def named_width(self) -> int:
+        """The number of columns, without the empty ones that spreadsheets leave at the right."""
+        return max(column for column, heading in enumerate(self.headings) if heading) + 1
+
 
 def open_sheet(
     path: Any, source: TableSource, *, keys: Collection[str], max_bytes: int, name: str = ""
@@ -154,7 +159,7 @@ def _find_header(
     keyed = [n for n in range(len(rows)) if _has_key(rows[n][1], keys)]
     # The last comment may be the header itself, as in "#patient<tab>age".
     candidates = [n for n in keyed if start <= n <= first_full + 3]
-    candidates.sort(key=lambda n: -sum(map(bool, rows[n][1])))
+    candidates.sort(key=lambda n: -sum(map(bool, rows[n][1][1:])))
     if not candidates and start - 1 in keyed:
         candidates = [start - 1]
     end, cells = rows[candidates[0] if candidates else first_full]

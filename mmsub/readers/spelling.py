@@ -17,7 +17,7 @@ _JOINERS = re.compile(r"[ _]|(?<=[a-z])(-(?=[a-z])|\.$)")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "median")
 _BOOLEANS = {"true": "yes", "false": "no"}
 _MISSING = re.compile(
-    r"[\[(<]?(|-+|\.|\?+|#?n[./]?a\.?|nan|nat|null|none|\\n|n[./]?d\.?|unk(nown)?|missing|pending"
+    r"[\[(<]?(|-+|\.|\?+|#?n[./]?a\.?|nan|nat|null|none|\\n|n[./]?d\.?|np|unk(nown)?|missing|pending"
     r"|blank|empty|discrepancy|completed|redacted|#null!"
     r"|not(available|applicable|evaluated|reported|done|performed|assessed|tested|known|recorded"
     r"|collected|specified|allowedtocollect))[\])>]?"

@@ -39,8 +39,6 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
                     raise MmsubError(f"{path} is {what}")
             if start.startswith(b"PK\x03\x04"):
                 chunks = _typed.workbook_chunks(file, path, sheet=sheet, max_bytes=max_bytes)
-            elif sheet is not None:
-                raise MmsubError(f"{path} is not a workbook. Remove `sheet` from the data file.")
             elif start.startswith(b"PAR1"):
                 chunks = _typed.parquet_chunks(path, max_bytes=max_bytes)
             elif start.startswith(b"\x1f\x8b"):

@@ -34,7 +34,7 @@ ID_HEADINGS = (*PATIENT_HEADINGS, *SAMPLE_HEADINGS, "id")
 ROW_NUMBER_HEADINGS = ("", "unnamed0", "index", "row")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     """Rows of text under headings. `row_numbers` are the rows' places in the file."""
 
@@ -110,7 +110,8 @@ def split_rows(sheet: Sheet, max_rows: int = MAX_ROWS) -> Iterator[tuple[int, li
             for line in io.StringIO(block.decode()):  # noqa: UP028
                 yield line
 
-    width = len(sheet.headings)
+    width, named = len(sheet.headings), sheet.named_width
+    short, keeps_empty_ends = "", False
     reader = csv.reader(lines(), delimiter=sheet.delimiter, skipinitialspace=True)
     number = sheet.first_row
     try:
@@ -124,8 +125,15 @@ def split_rows(sheet: Sheet, max_rows: int = MAX_ROWS) -> Iterator[tuple[int, li
                     f"{where} has {len(cells)} cells under {width} headings. Put quotes round a "
                     f"value that holds {sheet.delimiter!r}, or add the missing heading."
                 )
-            if 1 < len(cells) < width and not line.endswith("\n"):
+            if 1 < len(cells) < named and not line.endswith("\n"):
                 raise MmsubError(f"{where} stops short, so the file is cut off. Copy it again.")
+            if 1 < len(cells) < named:
+                short = short or f"{where} has {len(cells)} cells under {named} headings."
+            elif len(cells) >= named and not cells[named - 1] and cells[0] and any(cells[1:]):
+                keeps_empty_ends = True
+            # Some programs drop the empty cells that end a row. Otherwise values may have shifted.
+            if short and keeps_empty_ends:
+                raise MmsubError(f"{short} Add the missing cell, even if it is empty.")
             is_header = cells[:1] == sheet.headings[:1] and cells[:width] == sheet.headings
             if "".join(cells).strip() and not is_header:
                 yield number, cells[:width] + [""] * (width - len(cells))

@@ -55,6 +55,22 @@ def test_prediction_needs_some_field(refusal):
     assert "none of the study's fields" in refusal("clinical", "id,height\nP1,170\n")
 
 
+def test_a_dash_is_never_guessed(read, refusal):
+    field = {
+        "type": "categorical",
+        "categories": ["Pos", "Neg"],
+        "aliases": {"Pos": "+", "Neg": "-"},
+    }
+    section = {"fields": {"er": field}}
+    signs = read("clinical", "id,er\nP1,-\nP2,+\n", section=section)
+    assert signs.inputs["clinical"].details == [{"er": "Neg"}, {"er": "Pos"}]
+    words = read("clinical", "id,er\nP1,-\nP2,Neg\n", section=section)
+    assert words.inputs["clinical"].patients == ["P2"]
+    assert "could be a value or mean missing" in refusal(
+        "clinical", "id,er\nP1,-\n", section=section
+    )
+
+
 def test_fractions_are_not_taken_for_percentages(read, refusal):
     section = {"fields": {"ki67": {"type": "numerical", "unit": "%", "range": [0, 100]}}}
     content = "id,ki67\nP1,0.25\nP2,0.9\n"

@@ -34,6 +34,12 @@ def test_the_study_chooses_the_columns(read, refusal, table):
     )
 
 
+def test_a_total_is_no_patient_but_may_be_a_feature(read):
+    assert read("table", "id,x\nP1,1\nP2,2\nTotal,3\n").patients == ["P1", "P2"]
+    inputs = read("table", "feature,P1,P2\nMean,1,2\nTotal,3,4\n").inputs["table"]
+    assert inputs.feature_names == ["Mean", "Total"]
+
+
 def test_an_unclear_orientation_is_asked_for(read, refusal):
     content = VALUES.rename_axis(None).T.to_csv()
     assert "patients_in" in refusal("table", content)
