@@ -1,6 +1,8 @@
 """Pretrained patch encoders, from timm or transformers."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -59,15 +61,24 @@ class FrozenBackbone:
         self.batch = 64 if self.device.type == "cuda" else 4
         fold_batch_norms(backbone.eval())
         self._backbone = placed(backbone, self.device)
+        # Most of bfloat16's error arises in the first two convolutions, which cost little.
+        stem = [layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)][:2]
         for layer in backbone.modules():
-            # Autocast would convert these on every batch.
-            if isinstance(layer, nn.Conv2d | nn.Linear):
+            if layer in stem:
+                layer.forward = partial(_in_float32, layer.forward)
+            elif isinstance(layer, nn.Conv2d | nn.Linear):
+                # Autocast would convert these on every batch.
                 layer.to(self.dtype)
 
     def __call__(self, pixels: Array) -> Floats:
         reduced = torch.autocast(self.device.type, torch.bfloat16, self.dtype != torch.float32)
         with torch.inference_mode(), reduced:
             return self._backbone(torch.from_numpy(pixels).to(self.device)).float().cpu().numpy()
+
+
+def _in_float32(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    with torch.autocast(inputs.device.type, enabled=False):
+        return forward(inputs.float())
 
 
 def _from_timm(folder: Path, options: dict[str, Any]) -> tuple[Any, ...]:

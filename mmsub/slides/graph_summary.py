@@ -31,7 +31,7 @@ def node_ceilings(settings: GraphSettings) -> Floats:
 def summary_ranges(settings: GraphSettings) -> Floats:
     """Features by lowest and highest."""
     top = np.log1p(node_ceilings(settings))
-    highest = np.r_[top, top / 3, top, np.ones_like(top), 6]
+    highest = np.r_[top, top / 2, top, np.ones_like(top), 6]
     lowest = np.r_[np.zeros(3 * len(top)), -np.ones_like(top), 0]
     return np.column_stack([lowest, highest])
 

@@ -1,5 +1,6 @@
 """From a slide to its graph: tissue, then nuclei, tile by tile."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,8 +70,10 @@ class Graphing:
         def segment(corner: Floats, rgb: Array) -> Array:
             assert self.segmenter is not None
             tissue = self.segmenter(rgb).astype(np.float32)
-            size = tiles.under(corner).shape[::-1]
-            return cv2.resize(tissue, size, interpolation=cv2.INTER_AREA) > 0.5
+            side = math.ceil(tiles.core / tiles.mask_microns)
+            rows, columns = tiles.under(corner).shape
+            shrunk = cv2.resize(tissue, (side, side), interpolation=cv2.INTER_AREA)
+            return shrunk[:rows, :columns] > 0.5
 
         for corner, tissue in tiles.run(segment, checkpoint, threads, in_parallel=False):
             tiles.under(corner)[:] = tissue

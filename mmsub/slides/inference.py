@@ -35,7 +35,7 @@ def fold_batch_norms(network: nn.Module) -> None:
         # Only in these is the order of the children the order in which they run.
         if not (isinstance(parent, nn.Sequential) or type(parent).__name__ == "ConvNormAct"):
             continue
-        for (name, conv), (next_name, norm) in itertools.pairwise(list(parent.named_children())):
+        for (name, conv), (next_name, norm) in itertools.pairwise(list(parent._modules.items())):
             if type(conv) is nn.Conv2d and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, name, fuse_conv_bn_eval(conv, norm))
                 # timm keeps the activation inside its norm layer.

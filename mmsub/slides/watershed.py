@@ -21,7 +21,13 @@ class WatershedDetector:
     core, margin = 1024, 32
 
     def __call__(self, rgb: Array, tissue: Mask) -> Floats:
+        # A tile at the tissue's edge is mostly glass.
+        left, top, width, height = cv2.boundingRect(tissue.view(np.uint8))
+        right, bottom = left + width + self.margin, top + height + self.margin
+        left, top = max(left - self.margin, 0), max(top - self.margin, 0)
+        rgb, tissue = rgb[top:bottom, left:right], tissue[top:bottom, left:right]
         nuclei = measure_nuclei(_segment(rgb, tissue), rgb, self.microns_per_pixel)
+        nuclei[:, :2] += np.array([left, top]) * self.microns_per_pixel
         size_class = np.searchsorted(_SIZES, nuclei[:, NUCLEUS_COLUMNS.index("area")]) - 1
         nuclei[:, NUCLEUS_COLUMNS.index("type")] = size_class
         return nuclei[size_class >= 0]
