@@ -21,21 +21,23 @@ class Calibration:
         thresholds: By classes: the probability from which a class is in the set.
         set_sharpness: The factor at which the thresholds were measured. A private training has
             one release for both, so it measures them before it knows `sharpness`.
+        usual_size: The mean number of modalities that a held-out patient had.
     """
 
     combinations: Integers
     sharpness: Floats
     thresholds: Floats
     set_sharpness: Floats
+    usual_size: float
 
     @classmethod
     def none(cls) -> "Calibration":
         """Leaves the probabilities as they are, and rules no class out."""
-        return cls(np.array([ALL]), np.ones(1), np.zeros((1, 1)), np.ones(1))
+        return cls(np.array([ALL]), np.ones(1), np.zeros((1, 1)), np.ones(1), 0)
 
     @classmethod
     def from_parcel(cls, parcel: Parcel) -> "Calibration":
-        return cls(**parcel.arrays)
+        return cls(**{name: array[()] for name, array in parcel.arrays.items()})
 
     def parcel(self) -> Parcel:
         return Parcel(vars(self))
@@ -62,9 +64,14 @@ class Calibration:
         return (combinations[:, None] == self.combinations).argmax(axis=1)
 
     def _thresholds(self, combination: int) -> Floats:
-        """The shared thresholds may be too bold for few modalities, so its largest parts count."""
         if combination in self.combinations:
             return self.thresholds[self.combinations.tolist().index(combination)]
+        # The shared thresholds are too bold for fewer modalities than usual, so they move towards
+        # those of the combination's largest parts that have their own.
+        shared = self.thresholds[0]
         sizes = np.bitwise_count(self.combinations) * (self.combinations & ~combination == 0)
-        largest_parts = (sizes == sizes.max()) & (sizes > 0)
-        return self.thresholds[largest_parts | (self.combinations == ALL)].min(axis=0)
+        if not 0 < sizes.max() < self.usual_size:
+            return shared
+        careful = np.minimum(shared, self.thresholds[sizes == sizes.max()].min(axis=0))
+        way = (np.bitwise_count(combination) - sizes.max()) / (self.usual_size - sizes.max())
+        return careful + min(way, 1) * (shared - careful)

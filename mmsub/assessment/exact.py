@@ -10,7 +10,7 @@ from mmsub.assessment.calibration import Calibration
 from mmsub.assessment.figures import figures
 from mmsub.assessment.own_figures import ask_own_figures
 from mmsub.assessment.result import Assessment, name_of
-from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations
+from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
 from mmsub.assessment.tallies import EDGES, tally, tally_shapes
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.steps import Steps, ask, together
@@ -115,17 +115,25 @@ def assess_exactly(
         )
         for row, combination in enumerate(combinations)
     }
-    calibration = Calibration(np.array(combinations), sharpness, thresholds, sharpness)
+    calibration = Calibration(
+        np.array(combinations), sharpness, thresholds, sharpness, usual_size(training)
+    )
     return Assessment(calibration, results["references"], found, results["sites"])
 
 
 def conformal_thresholds(positives: Floats, coverage: float) -> Floats:
-    """From histograms on the last axis: the lower edge of the bin with the conformal quantile.
+    """The conformal quantile of each histogram on the last axis.
 
-    A class with too few patients to have one gets zero, and is in every set.
+    It is interpolated between ranks and inside a bin: rounding both down adds a point of coverage
+    that nobody asked for. A class with too few patients to have one gets zero, and is in every set.
     """
-    rank = np.floor((1 - coverage) * (positives.sum(axis=-1, keepdims=True) + 1) + 1e-9)
-    return EDGES[(positives.cumsum(axis=-1) < rank).sum(axis=-1)]
+    thresholds = np.zeros(positives.shape[:-1])
+    for at in np.ndindex(thresholds.shape):
+        rank = round((1 - coverage) * (positives[at].sum() + 1), 9)
+        if rank >= 1:
+            # The patient of rank k stands in the middle of the kth unit of the running count.
+            thresholds[at] = np.interp(rank - 0.5, [0, *positives[at].cumsum()], EDGES)
+    return thresholds
 
 
 def _best_sharpness(slopes: Floats, start: float, pull: float) -> float:

@@ -77,20 +77,31 @@ def _other_units(reference: Parcel, inputs: Inputs, patients: int | None) -> lis
 def _swapped(
     fitted: Parcel, inputs: Inputs, labels: Integers, field: slice
 ) -> Iterator[tuple[str, str]]:
-    kept, features = fitted["kept"], inputs.features
-    for one, other in combinations(np.flatnonzero((kept >= field.start) & (kept < field.stop)), 2):
-        contrast = features[:, kept[one]] - features[:, kept[other]]
-        rows = np.flatnonzero(abs(contrast) > 0)
-        usual = fitted["mean"][one] - fitted["mean"][other]
+    names, known = inputs.feature_names[field], ~np.isnan(inputs.features[:, field.start])
+    if len(names) < 2 or known.sum() < _FEWEST_PATIENTS:
+        return
+    # For each feature of the model, the category that it indicates, if it is of this field.
+    indicates = fitted["kept"][:, None] == np.arange(field.start, field.stop)
+    others = inputs.features[known]
+    categories = others[:, field].copy()
+    others[:, field] = np.nan
+
+    def shares(scores: Floats) -> Floats:
+        """A category without a feature gets what the others leave."""
+        found = (fitted["mean"] + fitted["scale"] * scores) @ indicates
+        return np.where(indicates.any(axis=0), found, 1 - found.sum(axis=-1, keepdims=True))
+
+    usual, guessed = shares(np.zeros(len(indicates))), shares(prepare(fitted, others))
+    favoured = (fitted["weights"][:-1].T / fitted["scale"] @ indicates)[labels[known]]
+    for one, other in combinations(np.flatnonzero(categories.any(axis=0)), 2):
+        contrast = categories[:, one] - categories[:, other]
+        rows = contrast != 0
         # Swapping them back must not take the site's shares further from the study's.
-        if len(rows) < _FEWEST_PATIENTS or contrast[rows].mean() * usual > 0.05:
+        if contrast[rows].mean() * (usual[one] - usual[other]) > 0.05:
             continue
-        hidden = features[rows].copy()
-        hidden[:, field] = np.nan
-        guessed = prepare(fitted, hidden)[:, [one, other]] @ (1, -1)
-        favoured = (fitted["weights"][one] - fitted["weights"][other])[labels[rows]]
-        if min(_agreement(contrast[rows], sign) for sign in (guessed, favoured)) < -_SIGNIFICANT:
-            yield inputs.feature_names[kept[one]], inputs.feature_names[kept[other]]
+        signs = (found[rows, one] - found[rows, other] for found in (guessed, favoured))
+        if min(_agreement(contrast[rows], sign) for sign in signs) < -_SIGNIFICANT:
+            yield names[one], names[other]
 
 
 def _agreement(one: Floats, other: Floats) -> float:

@@ -16,7 +16,7 @@ from mmsub.assessment import distance
 from mmsub.assessment.calibration import Calibration
 from mmsub.assessment.figures import figures
 from mmsub.assessment.result import Assessment, name_of
-from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations
+from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
 from mmsub.federation.question import Attached, PatientSum
 from mmsub.federation.steps import Steps, ask
 from mmsub.parcel import Parcel
@@ -144,7 +144,11 @@ def assess_privately(
         mean = summed / scales["distances"][column] / patients
         limited[name] = distance.with_limit(references[name], _LIMIT_IN_MEAN_DISTANCES * mean)
     calibration = Calibration(
-        np.array(combinations), np.array(sharpness), np.array(thresholds), np.ones(len(sharpness))
+        np.array(combinations),
+        np.array(sharpness),
+        np.array(thresholds),
+        np.ones(len(sharpness)),
+        usual_size(training),
     )
     return Assessment(calibration, limited, found)
 

@@ -37,6 +37,11 @@ def assessed_combinations(training: Training) -> tuple[int, ...]:
     return (ALL, *sorted(allowed[:_MOST_COMBINATIONS], key=lambda n: (n.bit_count(), n)))
 
 
+def usual_size(training: Training) -> float:
+    counts = training.inventory.held_out_combinations
+    return float(counts @ np.bitwise_count(np.arange(len(counts))) / max(counts[1:].sum(), 1))
+
+
 def seen_with(outputs: Outputs, combination: int) -> tuple[Integers, Outputs]:
     """The rows of the patients who have at least `combination`, and their outputs with only it."""
     numbers = outputs.combinations

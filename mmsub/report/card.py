@@ -70,7 +70,7 @@ def model_card(study: Study, record: Mapping[str, Any]) -> str:
 def _pretrained(study: Study, modalities: Iterable[str]) -> Iterator[tuple[str, str, str]]:
     for name in modalities:
         modality = study.modalities[name]
-        encoders = [getattr(part, "encoder", None) for part in (modality, modality.model)]
+        encoders = [getattr(modality, "encoder", ""), getattr(modality.model, "pretrained", "")]
         used = [PAPER_ENCODERS.get(e, e) for e in encoders if e and e != TEXTURE_ENCODER]
         steps = [getattr(modality, key, "") for key in ("tissue", "detector")]
         used += [TIATOOLBOX_MODELS[step] for step in steps if step in TIATOOLBOX_MODELS]
