@@ -1,5 +1,7 @@
 """A self-normalising network (Klambauer et al., 2017)."""
 
+from pydantic import PositiveFloat
+
 from mmsub.networks.tabular import Dropout, TabularNetwork, Widths
 
 
@@ -10,6 +12,8 @@ class Snn(TabularNetwork):
 
     hidden: Widths = (8192, 2048)
     dropout: Dropout = 0.1
+    # Neighbouring genes move together, so Adam's usual step would drive logits into the hundreds.
+    learning_rate: PositiveFloat = 1e-4
 
 
 PLUGIN = Snn

@@ -8,7 +8,6 @@ from pydantic import Field
 from mmsub.federation.steps import Steps
 from mmsub.inputs import Inputs
 from mmsub.linear.statistics import fit_scaling
-from mmsub.networks.imbalance import Remedy
 from mmsub.networks.model import NetworkModel
 from mmsub.networks.network import Batch, Batcher
 from mmsub.networks.scaling import public_scaling, scaled
@@ -32,9 +31,8 @@ class BagNetwork(NetworkModel):
     """
 
     hidden: Widths = (128,)
-    dropout: Dropout = 0.25
+    dropout: Dropout = 0.5
     max_patches: int = Field(default=512, ge=1)
-    imbalance: Remedy = "loss_weights"
 
     def set_up(self, modality: str, training: Training) -> Steps[Parcel]:
         """Patches are scaled as the patients' means are, so that no bag outweighs another."""

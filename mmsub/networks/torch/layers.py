@@ -25,7 +25,8 @@ class Classifier(nn.Module):
         widths = [width, *hidden]
         self.body = nn.Sequential()
         for before, after in itertools.pairwise(widths):
-            linear = nn.Linear(before, after)
+            with skipping_initialisation(self_normalising):
+                linear = nn.Linear(before, after)
             if self_normalising:
                 # A variance of 1 / fan-in keeps the activations at SELU's fixed point.
                 nn.init.normal_(linear.weight, std=before**-0.5)
