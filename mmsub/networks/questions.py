@@ -8,9 +8,8 @@ from pydantic import Field
 
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.refusal import Code, Refusal
-from mmsub.networks.imbalance import balancing_weights
 from mmsub.networks.task import Task
-from mmsub.probabilities import log_softmax
+from mmsub.probabilities import log_prior, log_softmax
 from mmsub.types import Arrays, Floats, Shapes
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ class TrainedWeights(NetworkQuestion):
 
 
 class HeldOutLoss(NetworkQuestion):
-    """The log-loss with equal classes, which is comparable whatever the remedy for imbalance."""
+    """The log-loss under the study's own prior, comparable whatever the remedy for imbalance."""
 
     patients: int
 
@@ -127,6 +126,9 @@ class HeldOutLoss(NetworkQuestion):
         labels = examples.labels
         if not len(labels):
             return {"loss": np.array(0), "count": np.array(0)}
-        scores = log_softmax(run_network(examples, self.pieces) - setup["log_prior"])
-        counts = balancing_weights(setup["class_counts"])[labels]
-        return {"loss": -scores[np.arange(len(labels)), labels] @ counts, "count": counts.sum()}
+        shift = log_prior(setup["class_counts"]) - setup["log_prior"]
+        scores = log_softmax(run_network(examples, self.pieces) + shift)
+        return {
+            "loss": -scores[np.arange(len(labels)), labels].sum(),
+            "count": np.array(len(labels)),
+        }
