@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -86,54 +87,28 @@ def model_difference(one: Path, other: Path) -> float:
     return max(float(np.abs(ours[key] - theirs[key]).max(initial=0)) for key in ours)
 
 
-class Consortium:
-    """Enrolled and approved. Leaving the `with` block kills whatever it started.
-
-    Args:
-        address: What the hospitals dial. By default, the port that the coordinator listens on.
-    """
+class Processes:
+    """The parties' commands. Leaving the `with` block ends whatever was started."""
 
     def __init__(
-        self,
-        folder: Path,
-        study: Any,
-        data: Mapping[str, Path],
-        *,
-        overrides: Mapping[str, Any] | None = EXACT,
-        policy: Mapping[str, Any] = TRUSTING,
-        address: str | None = None,
-        listen: str | None = None,
+        self, folder: Path, coordinator: Coordinator, hospitals: dict[str, Hospital], listen: str
     ) -> None:
         self.folder = folder
-        self.listen = listen or f"127.0.0.1:{free_port()}"
-        self.coordinator = Coordinator.init(
-            folder / COORDINATOR, study, address=address or self.listen, overrides=overrides
-        )
-        (folder / "policy.yaml").write_text(yaml.safe_dump(dict(policy)))
-        self.hospitals = {
-            name: Hospital.init(
-                folder / f"hospital{number}",
-                self.coordinator.invitation_file,
-                name=name,
-                data=file,
-                policy=folder / "policy.yaml",
-            )
-            for number, (name, file) in enumerate(data.items())
-        }
-        self.coordinator.add(*(hospital.card_file for hospital in self.hospitals.values()))
+        self.coordinator = coordinator
+        self.hospitals = hospitals
+        self.listen = listen
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self.agree()
-
-    def agree(self, **options: Any) -> None:
-        fingerprint = self.coordinator.propose(**options).fingerprint
-        for hospital in self.hospitals.values():
-            hospital.approve(hospital.review(self.coordinator.agreement_file), fingerprint)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for party in self.processes:
+        # Stock Flower's programs stop their own children when asked.
+        for process in self.processes.values():
+            process.terminate()
+        for party, process in self.processes.items():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
             self.kill(party)
 
     def start(
@@ -187,3 +162,46 @@ class Consortium:
 
     def _log_file(self, party: str) -> Path:
         return self.folder / f"{party}.log"
+
+
+class Consortium(Processes):
+    """Enrolled and approved.
+
+    Args:
+        address: What the hospitals dial. By default, the port that the coordinator listens on.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        study: Any,
+        data: Mapping[str, Path],
+        *,
+        overrides: Mapping[str, Any] | None = EXACT,
+        policy: Mapping[str, Any] = TRUSTING,
+        address: str | None = None,
+        listen: str | None = None,
+    ) -> None:
+        listen = listen or f"127.0.0.1:{free_port()}"
+        coordinator = Coordinator.init(
+            folder / COORDINATOR, study, address=address or listen, overrides=overrides
+        )
+        (folder / "policy.yaml").write_text(yaml.safe_dump(dict(policy)))
+        hospitals = {
+            name: Hospital.init(
+                folder / f"hospital{number}",
+                coordinator.invitation_file,
+                name=name,
+                data=file,
+                policy=folder / "policy.yaml",
+            )
+            for number, (name, file) in enumerate(data.items())
+        }
+        coordinator.add(*(hospital.card_file for hospital in hospitals.values()))
+        super().__init__(folder, coordinator, hospitals, listen)
+        self.agree()
+
+    def agree(self, **options: Any) -> None:
+        fingerprint = self.coordinator.propose(**options).fingerprint
+        for hospital in self.hospitals.values():
+            hospital.approve(hospital.review(self.coordinator.agreement_file), fingerprint)

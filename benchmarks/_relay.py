@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that delays, can be cut, and can act as an HTTP proxy."""
+"""A TCP relay that delays, can be cut, and can act as an HTTP proxy."""
 
 import asyncio
 import threading
@@ -15,14 +15,21 @@ class Relay:
         proxy: Expect an HTTP CONNECT first. `requested` lists the addresses asked for.
     """
 
-    def __init__(self, target: str, *, delay: float = 0, proxy: bool = False) -> None:
+    def __init__(
+        self,
+        target: str,
+        *,
+        delay: float = 0,
+        proxy: bool = False,
+        listen: tuple[str, int] = ("127.0.0.1", 0),
+    ) -> None:
         self.requested: list[str] = []
         self._target, self._delay, self._proxy = target, delay, proxy
         self._open: set[asyncio.StreamWriter] = set()
         self._down_until = 0.0
         self._loop = asyncio.new_event_loop()
-        self._server = self._loop.run_until_complete(asyncio.start_server(self._join, "127.0.0.1"))
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._join, *listen))
+        self.address = f"{listen[0]}:{self._server.sockets[0].getsockname()[1]}"
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def __enter__(self) -> Self:

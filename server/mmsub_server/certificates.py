@@ -45,6 +45,7 @@ def make_certificate(host: str, certificate: Path, key: Path) -> str:
     unlocked = serialization.NoEncryption()
     write_durably(key, own.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, unlocked))
     write_durably(certificate, server, mode=0o644)
+    write_durably(certificate.with_name("authority.pem"), authority, mode=0o644)
     return authority.decode()
 
 

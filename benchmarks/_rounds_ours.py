@@ -1,0 +1,28 @@
+"""A question that only echoes, and a hospital's node that knows it."""
+
+import sys
+
+from mmsub.federation.question import Attached, Question, Scope
+from mmsub.federation.site import Site
+from mmsub.study import Study
+from mmsub.types import Arrays, Shapes
+from mmsub_client.hospital import Hospital
+
+
+class Echo(Question):
+    reads_patients = False
+
+    values: Attached
+
+    def scopes(self) -> list[Scope]:
+        return [Scope((), None)]
+
+    def shapes(self, study: Study) -> Shapes:
+        return {"x": self.values["x"].shape}
+
+    def answer(self, site: Site) -> Arrays:
+        return {"x": self.values["x"] + 1}
+
+
+if __name__ == "__main__":
+    Hospital(sys.argv[1]).run()

@@ -1,0 +1,109 @@
+"""Whole studies, with each party a process of its own."""
+
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks._consortium import (
+    COORDINATOR,
+    Consortium,
+    Processes,
+    free_port,
+    split_data,
+    wait_until,
+)
+from benchmarks.crashes import KINDS, all_have, draw_fault, run_with
+from benchmarks.deployment import FIVE_HOSPITALS
+from mmsub.cli import build_app
+from mmsub.errors import MmsubError
+from mmsub_client.hospital import Hospital
+from mmsub_client.logbook import read_ledger
+from mmsub_server.coordinator import Coordinator
+from mmsub_simulation.simulation import simulate
+
+
+def mmsub(*arguments):
+    result = CliRunner().invoke(build_app(), list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_three_hospitals_get_the_simulations_model(consortium, simulated):
+    coordinator = consortium.coordinator
+    for party in ("A", "B", COORDINATOR):
+        consortium.start(party)
+    wait_until(lambda: coordinator.status().awaited == ("C",))
+    assert "Stage: roll call\nWaiting for: C" in mmsub(
+        "server", "status", "--folder", coordinator.folder
+    )
+    waiting = consortium.hospitals["A"]
+    wait_until(lambda: waiting.status().awaited == ("the coordinator",))
+    with pytest.raises(MmsubError, match="already running"):
+        waiting.run()
+
+    consortium.start("C")
+    assert all_have(consortium, consortium.finish(), simulated)
+    assert "Stage: finished" in mmsub("client", "status", "--folder", waiting.folder)
+    assert "The log is whole" in mmsub("client", "audit", "--folder", waiting.folder)
+    assert not list(waiting.logbook_folder.glob("answers/*"))
+    # Run again, both sides say where the results are, and need no network.
+    assert str(waiting.results) in mmsub("client", "run", "--folder", waiting.folder)
+    assert "Model: " in mmsub("server", "run", "--folder", coordinator.folder)
+
+
+def test_the_commands_with_every_default_train_privately(tmp_path, synthetic_files, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    study, data = synthetic_files
+    sites, _ = split_data(data, dict.fromkeys("ABC", ("cnv", "clinical", "image")), tmp_path)
+    address = f"127.0.0.1:{free_port()}"
+    mmsub("server", "init", study, "--address", address)
+    for name, file in sites.items():
+        options = ["--name", name, "--data", file, "--folder", name]
+        mmsub("client", "init", "coordinator/invitation.json", *options)
+    mmsub("server", "add", *(f"{name}/card.json" for name in sites))
+    fingerprint = mmsub("server", "propose").split()[-1]
+    for name in sites:
+        approve = ["client", "approve", "coordinator/agreement.json", "--folder", name]
+        with pytest.raises(MmsubError, match="Nothing is approved"):
+            mmsub(*approve)
+        assert "epsilon 8" in " ".join(mmsub(*approve, "--fingerprint", fingerprint).split())
+
+    hospitals = {name: Hospital(name) for name in sites}
+    with Processes(tmp_path, Coordinator("coordinator"), hospitals, address) as processes:
+        processes.start_all()
+        # Its noise is drawn once: after a restart it can only replay.
+        wait_until(lambda: (hospitals["B"].status().round or 0) >= 3)
+        for party in ("B", COORDINATOR):
+            processes.kill(party)
+            processes.start(party)
+        assert all_have(processes, model := processes.finish(), model)
+    for hospital in hospitals.values():
+        assert 7.5 < read_ledger(hospital.logbook_folder).epsilon <= 8
+    Coordinator("coordinator").propose(again=True)
+    assert "epsilon_budget" in hospitals["A"].review("coordinator/agreement.json").objections[0]
+
+
+def test_a_run_survives_each_kind_of_fault(consortium, simulated):
+    generator = random.Random(1)
+    faults = [draw_fault(generator, kind, 20) for kind in KINDS]
+    model, struck = run_with(consortium, faults)
+    assert struck == len(KINDS)
+    assert "The SuperLink stopped" in consortium.log(COORDINATOR)
+    assert all_have(consortium, model, simulated)
+
+
+def test_revoking_a_site_stops_a_run_that_includes_it(consortium):
+    consortium.start(COORDINATOR)
+    wait_until(lambda: consortium.coordinator.status().awaited)
+    consortium.coordinator.revoke("C")
+    assert consortium.processes[COORDINATOR].wait(60) == 1
+    assert "Error: The key of 'C' is revoked" in consortium.log(COORDINATOR)
+
+
+def test_tcga_brca_over_five_hospitals_gets_the_simulations_model(tmp_path, shared_data):
+    sites, together = split_data(shared_data / "tcga_brca" / "data.yaml", FIVE_HOSPITALS, tmp_path)
+    simulate("tcga_brca", together, tmp_path / "simulated")
+    with Consortium(tmp_path, "tcga_brca", sites) as consortium:
+        consortium.start_all()
+        assert all_have(consortium, consortium.finish(), tmp_path / "simulated" / "model")

@@ -1,0 +1,58 @@
+"""`flwr run` on Flower's own runtimes. Each takes minutes, so they run only when asked for."""
+
+import importlib.util
+import os
+import socket
+import tomllib
+
+import pytest
+
+from benchmarks._consortium import model_difference
+from benchmarks._stock import APPS, environment, flwr, start_stock, wait_for_port
+from benchmarks.crashes import all_have
+
+slow = pytest.mark.skipif(
+    not os.environ.get("MMSUB_STOCK_FLOWER"), reason="takes minutes: set MMSUB_STOCK_FLOWER=1"
+)
+
+
+@pytest.mark.parametrize("app", ["deployment", "simulation"])
+def test_the_apps_load_and_build(app, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    project = tomllib.loads((APPS / app / "pyproject.toml").read_text())
+    for kind, reference in project["tool"]["flwr"]["app"]["components"].items():
+        module, name = reference.split(":")
+        assert type(getattr(importlib.import_module(module), name)).__name__.lower() == kind
+    flwr(tmp_path, "build", "--app", APPS / app)
+    assert list(tmp_path.glob("*.fab"))
+
+
+@slow
+def test_a_stock_superlink_and_supernodes_get_the_simulations_model(consortium, simulated):
+    config = f"coordinator='{consortium.coordinator.folder}'"
+    log = flwr(start_stock(consortium), "run", APPS / "deployment", "-c", config, "--stream")
+    assert "The results are in" in log, log
+    (model,) = consortium.coordinator.folder.glob("results/*/model")
+    assert all_have(consortium, model, simulated)
+
+
+@slow
+def test_ray_gets_the_simulations_model(consortium, study, split, simulated, tmp_path):
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("needs the ray extra")
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("Ray calls out: run this in a network namespace with only loopback")
+    home, (host, port) = tmp_path / "flwr", consortium.listen.split(":")
+    home.mkdir()
+    (home / "config.toml").write_text(
+        f'[superlink]\ndefault = "ray"\n[superlink.ray]\naddress = "{host}:{port}"\n'
+        "insecure = true\n"
+    )
+    superlink = ["flower-superlink", "--simulation", "--insecure", "--host", host, "--port", port]
+    consortium.spawn("SuperLink", superlink, RAY_USAGE_STATS_ENABLED="0", **environment(home))
+    wait_for_port(int(port))
+    config = f"study='{study}' data='{split[1]}' out='{tmp_path / 'out'}'"
+    nodes = ["--federation-config", "num-supernodes=3 client-resources-num-cpus=1"]
+    log = flwr(home, "run", APPS / "simulation", "-c", config, *nodes, "--stream")
+    assert "The results are in" in log, log
+    assert model_difference(tmp_path / "out" / "model", simulated) == 0
