@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class NumberParser:
             )["value"]
         except pa.ArrowInvalid:
             return None
-        values = column.to_numpy()
+        values = np.concatenate([_with_nans(chunk) for chunk in column.chunks])
         if len(values) != len(rows) * len(self.headings) or np.isinf(values).any():
             return None
         return values.reshape(len(rows), -1)
@@ -123,3 +124,13 @@ class NumberParser:
             f"{self.sheet.origin}, row {number} has {found:,} values under "
             f"{len(self.headings):,} headings. Mend the row, or copy a cut-off file again."
         )
+
+
+def _with_nans(array: Any) -> Array:
+    """As Arrow's `to_numpy`, which would import pandas."""
+    validity, content = array.buffers()
+    values = np.frombuffer(content, np.float64, len(array))
+    if not array.null_count:
+        return values
+    valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=len(array), bitorder="little")
+    return np.where(valid, values, np.nan)
