@@ -65,7 +65,7 @@ class FrozenBackbone:
         stem = [layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)][:2]
         for layer in backbone.modules():
             if layer in stem:
-                layer.forward = partial(_in_float32, layer.forward)
+                layer.forward = partial(_in_float32, layer.forward)  # type: ignore[method-assign]
             elif isinstance(layer, nn.Conv2d | nn.Linear):
                 # Autocast would convert these on every batch.
                 layer.to(self.dtype)

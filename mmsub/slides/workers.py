@@ -21,6 +21,8 @@ from mmsub.slides.jobs import Job, run_job
 # Each worker holds its own network, which takes about a gigabyte.
 _WORKERS_WITH_A_NETWORK, _WORKERS_WITHOUT = 2, 6
 _MAX_THREADS_WITHOUT_A_NETWORK = 3
+# Threads that spin while they wait would take the cores from those that read the slide.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _CRASHED = (
     "The worker died on this slide: the file is damaged, or memory ran out. Try again with "
     "--workers 1, or export the slide again."
@@ -45,9 +47,8 @@ def run_locally(
             return
         if pool is None:
             arguments = (os.getpid(), log.getEffectiveLevel())
-            environment = {"OPENBLAS_NUM_THREADS": "1"}
             pool = loky.ProcessPoolExecutor(
-                1, initializer=_start_worker, initargs=arguments, env=environment
+                1, initializer=_start_worker, initargs=arguments, env=_ENVIRONMENT
             )
             pools.append(pool)
         job = waiting.popleft()

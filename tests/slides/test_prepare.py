@@ -236,7 +236,7 @@ def test_the_real_slides(tmp_path, shared_data):
     scales = {"tcga-cr-7395-01a-01-ts1": 2, "no-tissue-red-pen": 0.5, "no-tissue-green-pen": 0.5}
     data = sources(tmp_path, slides=shared_data / "slides", microns_per_pixel=scales)
     detail = prepare_slides(study, {"modalities": data}).set_index(["slide", "modality"]).detail
-    assert "patches" in detail["CMU-1-Small-Region.svs", "image"]
+    assert detail["CMU-1-Small-Region.svs", "image"].endswith(" patches.")
     assert "nodes" in detail["CMU-1-Small-Region.svs", "graph"]
     assert "50 patches" in detail["tcga-cr-7395-01a-01-ts1.svs", "image"]
     assert "too coarse" in detail["tcga-cr-7395-01a-01-ts1.svs", "graph"]
