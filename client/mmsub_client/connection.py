@@ -1,11 +1,10 @@
 """A hospital's one connection: out to the coordinator, through `HTTPS_PROXY` if that is set."""
 
 import ssl
-import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from email.utils import parsedate_to_datetime
+from email.utils import formatdate
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -13,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from mmsub.deployment.papers import Invitation, split_address
 from mmsub.deployment.protocol import HOLD_SECONDS, MAX_REQUEST_BYTES
 from mmsub.errors import MmsubError
-from mmsub_client.flower_internals import CLOCK_TOLERANCE_SECONDS, Fleet
+from mmsub_client.flower_internals import Fleet
 
 
 class Unreachable(MmsubError):
@@ -78,14 +77,13 @@ def _refusal(response: httpx.Response, address: str) -> MmsubError:
             "The coordinator refuses this site's key: it is not enrolled, was revoked, or is left "
             "out of this run. Ask the coordinator."
         )
-    if response.status_code == httpx.codes.UNAUTHORIZED and "date" in response.headers:
-        ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
-        if abs(ahead) > CLOCK_TOLERANCE_SECONDS:
-            side = "ahead of" if ahead > 0 else "behind"
-            return WrongClock(
-                f"This machine's clock is {abs(ahead):.0f} s {side} the coordinator's. "
-                "Run `timedatectl set-ntp true` on whichever is wrong."
-            )
+    # At sign-in the key is known and the signature good, which leaves only its time.
+    if response.status_code == httpx.codes.UNAUTHORIZED and "activate" in response.url.path:
+        return WrongClock(
+            f"The coordinator refuses this machine's clock, which says {formatdate(usegmt=True)}. "
+            f"Its own says {response.headers.get('date')!r}. Run `timedatectl set-ntp true` on "
+            "whichever is wrong."
+        )
     return Unreachable(f"{address} answered with HTTP status {response.status_code}.")
 
 

@@ -20,9 +20,6 @@ from google.protobuf.message import DecodeError
 
 from mmsub.deployment.protocol import CHUNK_BYTES, MAX_MESSAGE_BYTES, split
 
-# The SuperLink refuses a node whose clock is further ahead than this.
-CLOCK_TOLERANCE_SECONDS = constant.SYSTEM_TIME_TOLERANCE
-
 
 class Fleet:
     """A call raises `httpx.HTTPError`, or `ValueError` if what comes back cannot be used."""

@@ -44,13 +44,13 @@ def run_node(hospital: Hospital) -> Path:
 def _serve(app: ClientApp, hospital: Hospital, board: Board, over: Callable[[], bool]) -> None:
     """The coordinator offers a message until it has the reply, so none is ever sent twice here."""
     invitation, key = hospital.profile.invitation, hospital.keys.node
-    pause, trouble = _SHORTEST_PAUSE_SECONDS, ""
+    pause, warned = _SHORTEST_PAUSE_SECONDS, False
     while not over():
         try:
             with connect(invitation, key) as fleet:
                 log.info("Connected to %s.", invitation.address)
                 board.post(awaited=_WAITING, note="")
-                trouble = ""
+                warned = False
                 while not over():
                     if message := fleet.receive():
                         run, node = message.metadata.run_id, message.metadata.dst_node_id
@@ -60,9 +60,9 @@ def _serve(app: ClientApp, hospital: Hospital, board: Board, over: Callable[[], 
         except Unreachable as error:
             if over():
                 return
-            if trouble != str(error):
-                trouble = str(error)
-                log.warning("%s This node keeps trying.", trouble)
-                board.post(awaited=_WAITING, note=trouble)
+            if not warned:
+                log.warning("%s This node keeps trying.", error)
+            warned = True
+            board.post(awaited=_WAITING, note=str(error))
             time.sleep(pause)
             pause = min(1.3 * pause, _LONGEST_PAUSE_SECONDS)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -153,9 +154,11 @@ class Coordinator:
         values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16)}
         agreement = validate(Agreement, values, origin="The agreement")
         held_modalities(chosen, Roster(agreement))
-        if self.agreement_file.exists() and not again:
+        # There may be none yet, or only one from another version of mmsub.
+        with suppress(MmsubError):
             current = self.agreement
-            if current.model_dump(exclude={"nonce"}) == agreement.model_dump(exclude={"nonce"}):
+            same = current.model_dump(exclude={"nonce"}) == agreement.model_dump(exclude={"nonce"})
+            if same and not again:
                 return current
         if is_running(self.folder):
             raise MmsubError("The last agreement is still running. Stop `mmsub server run` first.")

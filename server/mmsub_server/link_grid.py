@@ -1,10 +1,12 @@
 """A Flower Grid on a SuperLink that it starts, and restarts whenever that dies."""
 
+import math
 import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -55,8 +57,10 @@ class LinkGrid(Grid):
     def run(self) -> Any:
         return self._run
 
-    def create_message(self, *arguments: Any, **options: Any) -> Message:
-        raise NotImplementedError("Flower has deprecated this. Call Message().")
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, *unused: Any, **more: Any
+    ) -> Message:
+        return Message(content, dst_node_id, message_type)
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes.values())
@@ -92,7 +96,13 @@ class LinkGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        raise NotImplementedError("It cannot say who is awaited. Use push and pull_messages.")
+        awaited, replies = set(self.push_messages(messages)), []
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while awaited and time.monotonic() < deadline:
+            for reply in self.pull_messages(awaited):
+                awaited.remove(reply.metadata.reply_to_message_id)
+                replies.append(reply)
+        return replies
 
     def _order(self, messages: Mapping[str, Message]) -> None:
         """Content that goes to many nodes crosses the pipe once."""

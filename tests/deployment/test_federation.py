@@ -124,6 +124,12 @@ def test_a_changed_study_is_refused(consortium, gates):
         Federation(LocalGrid(apps_of(gates)), changed).call_roll()
 
 
+def test_another_version_is_refused(gates, monkeypatch):
+    monkeypatch.setattr("mmsub.federation.wire.__version__", "0.0.0")
+    with pytest.raises(MmsubError, match="Install the same version"):
+        count(LocalGrid(apps_of(gates)), gates)
+
+
 def run_until_a_falls_silent(consortium, rounds, **options):
     """Run with fresh gates, and stop when A has answered so many rounds."""
     gates = {name: SiteGate(hospital) for name, hospital in consortium.hospitals.items()}

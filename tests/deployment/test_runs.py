@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from benchmarks._consortium import (
     COORDINATOR,
+    EXACT,
     Consortium,
     Processes,
     free_port,
@@ -107,3 +108,12 @@ def test_tcga_brca_over_five_hospitals_gets_the_simulations_model(tmp_path, shar
     with Consortium(tmp_path, "tcga_brca", sites) as consortium:
         consortium.start_all()
         assert all_have(consortium, consortium.finish(), tmp_path / "simulated" / "model")
+
+
+def test_a_network_trains_across_real_hospitals(tmp_path, study, sites, split):
+    """A site knows only the questions that loading its study brings in."""
+    network = {"modalities.clinical.model": {"kind": "mlp", "hidden": [8], "rounds": 2}}
+    simulate(study, split[1], tmp_path / "simulated", overrides=network)
+    with Consortium(tmp_path, study, sites, overrides=EXACT | network) as consortium:
+        consortium.start_all()
+        assert model_difference(consortium.finish(), tmp_path / "simulated" / "model") < 1e-3

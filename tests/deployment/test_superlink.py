@@ -15,7 +15,6 @@ from benchmarks._consortium import Consortium, free_port, wait_until
 from benchmarks._relay import Relay
 from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES
 from mmsub.errors import MmsubError
-from mmsub_client import connection
 from mmsub_client.connection import Unreachable, WrongCertificate, connect
 from mmsub_server import exchange
 from mmsub_server.certificates import make_certificate
@@ -171,8 +170,7 @@ def test_the_doctor_names_what_is_wrong(parties, grid, monkeypatch):
 
     ahead = datetime.now(UTC) + timedelta(minutes=10)
     monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: ahead)
-    monkeypatch.setattr(connection, "time", type("Clock", (), {"time": ahead.timestamp}))
-    assert "ahead of the coordinator's" in outcomes(hospital)["clock"].text
+    assert "set-ntp" in outcomes(hospital)["clock"].text
 
 
 def test_a_port_in_use_is_named(parties, grid):
