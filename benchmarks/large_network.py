@@ -1,7 +1,7 @@
 """The paper's copy-number network, 222 million weights, trained across simulated sites.
 
 The calls are made up, for as many genes as the paper's table has: this measures memory and time.
-There is no peer. `ratio` is the 12 GB allowed over the peak memory, of coordinator and sites in all.
+There is no peer. `ratio` is the 12 GB allowed over the peak memory of coordinator and sites.
 """
 
 import argparse

@@ -56,6 +56,8 @@ class NetworkFusion(Network, Fusion):
     """
 
     patience: None = None
+    # With epochs, one large site would train far longer than many small ones.
+    local_steps: int | None = Field(default=5, ge=1, le=100_000)
     modality_dropout: float = Field(default=0.15, ge=0, lt=1)
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
 """Intermediate fusion: a network on the modalities' representations, side by side."""
 
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
 
 from mmsub.fusion.meta_learner import MetaLearner
 from mmsub.networks.tabular import Dropout, Widths
@@ -11,7 +11,6 @@ class Intermediate(MetaLearner):
 
     hidden: Widths = (128,)
     dropout: Dropout = 0.25
-    rounds: int = Field(default=10, ge=1, le=10_000)
     learning_rate: PositiveFloat = 1e-3
 
 

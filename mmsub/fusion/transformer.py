@@ -22,7 +22,8 @@ class Transformer(NetworkFusion):
     width: int = Field(default=512, ge=1, le=1024)
     heads: int = Field(default=8, ge=1)
     dropout: Dropout = 0.1
-    rounds: int = Field(default=5, ge=1, le=10_000)
+    rounds: int = Field(default=4, ge=1, le=10_000)
+    local_steps: int | None = Field(default=10, ge=1, le=100_000)
     learning_rate: PositiveFloat = 1e-4
 
     @model_validator(mode="after")

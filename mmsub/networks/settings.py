@@ -18,6 +18,7 @@ class TrainingSettings(Settings):
     Attributes:
         patience: Stop after this many rounds without a lower held-out loss. The best round ships.
             With None, the last round ships.
+        local_steps: In place of `local_epochs`, the batches that a site of any size takes.
         proximal: FedProx's mu: the pull of a site's weights towards the shared ones.
         server_optimiser: `adam` is FedAdam.
         mixed_precision: With None, only on a GPU.
@@ -27,9 +28,10 @@ class TrainingSettings(Settings):
         candidates: Values to try for other keys. The lowest held-out loss decides.
     """
 
-    rounds: int = Field(default=40, ge=1, le=10_000)
+    rounds: int = Field(default=100, ge=1, le=10_000)
     patience: int | None = Field(default=5, ge=1)
     local_epochs: int = Field(default=1, ge=1, le=1000)
+    local_steps: int | None = Field(default=None, ge=1, le=100_000)
     batch_size: int = Field(default=32, ge=1)
     optimiser: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 1e-3

@@ -1,6 +1,7 @@
 """A site's part of one round."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from mmsub.networks.network import Network
 from mmsub.networks.task import Examples
 from mmsub.networks.torch.running import batch_on, device_of
 from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, trainable
-from mmsub.types import Floats
+from mmsub.types import Floats, Integers
 
 
 @dataclass(frozen=True)
@@ -59,27 +60,35 @@ def _run_epochs(
         weights = torch.as_tensor(own / own.mean(), dtype=torch.float32, device=device)
 
     losses = []
-    for _ in range(network.local_epochs):
-        for rows in epoch_batches(
+    for rows in _batches(examples, generator):
+        batch = batch_on(device, examples, rows)
+        with torch.autocast(device.type, torch.half if half else torch.bfloat16, enabled=mixed):
+            loss = (network.losses(module, batch, labels[rows]) * weights[rows]).mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        for parameter, anchor in zip(parameters, shared, strict=False):
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter.detach() - anchor, alpha=network.proximal)
+        scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad()
+        losses.append(loss.detach())
+    return float(torch.stack(losses).mean()) if losses else 0.0
+
+
+def _batches(examples: Examples, generator: np.random.Generator) -> Iterator[Integers]:
+    network, counts = examples.network, examples.setup["class_counts"]
+    epochs = (
+        epoch_batches(
             examples.labels,
             network.imbalance,
-            class_counts,
+            counts,
             batch_size=network.batch_size,
             generator=generator,
-        ):
-            batch = batch_on(device, examples, rows)
-            with torch.autocast(device.type, torch.half if half else torch.bfloat16, enabled=mixed):
-                loss = (network.losses(module, batch, labels[rows]) * weights[rows]).mean()
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimiser)
-            for parameter, anchor in zip(parameters, shared, strict=False):
-                if parameter.grad is not None:
-                    parameter.grad.add_(parameter.detach() - anchor, alpha=network.proximal)
-            scaler.step(optimiser)
-            scaler.update()
-            optimiser.zero_grad()
-            losses.append(loss.detach())
-    return float(torch.stack(losses).mean()) if losses else 0.0
+        )
+        for _ in range(network.local_steps or network.local_epochs)
+    )
+    return itertools.islice(itertools.chain.from_iterable(epochs), network.local_steps)
 
 
 def _optimiser(network: Network, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
