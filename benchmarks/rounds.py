@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks._consortium import Consortium, free_port, split_data
 from benchmarks._rounds_ours import Echo
 from benchmarks._stock import flwr, start_stock
+from benchmarks.crashes import THREE_HOSPITALS
 from mmsub.federation.steps import ask
 from mmsub.parcel import Parcel
 from mmsub_server.federation import Federation
@@ -41,7 +42,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         folder = Path(scratch)
         flare_python = options.flare_python or _install_flare(folder / "nvflare")
         study, data = write_study(folder / "synthetic")
-        sites, _ = split_data(data, dict.fromkeys("ABC", ("cnv", "clinical", "image")), folder)
+        sites, _ = split_data(data, THREE_HOSPITALS, folder)
         times = {"mmsub": _ours(Consortium(folder / "ours", study, sites))}
         times |= _flare(flare_python, folder / "flare")
         times["stock_flower"] = _stock(Consortium(folder / "stock", study, sites))

@@ -8,12 +8,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from fastapi import HTTPException
 from flwr.app import Message
 from starlette.middleware.base import RequestResponseEndpoint
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -63,8 +64,20 @@ class Mailroom:
         elif int(length) > MAX_REQUEST_BYTES:
             status, text = 413, f"A request may have at most {MAX_REQUEST_BYTES} bytes."
         else:
-            return await self._link.app(scope, receive, send)
+            return await self._pass_on(scope, receive, send)
         await PlainTextResponse(text, status, {"connection": "close"})(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """In one piece, because each of Flower's many layers starts a task for every piece."""
+        try:
+            unread = [{"type": "http.request", "body": await Request(scope, receive).body()}]
+        except ClientDisconnect:
+            return
+
+        async def whole() -> Any:
+            return unread.pop() if unread else await receive()
+
+        await self._link.app(scope, whole, send)
 
     async def post(self, order: Order, head: bytes, objects: list[tuple[str, bytes]]) -> None:
         """Each node has one message at a time, so a new one takes the place of the last."""

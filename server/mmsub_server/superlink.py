@@ -27,12 +27,10 @@ def main(listener: socket.socket, pipe: Connection) -> None:
 
     # Before the imports, which take seconds.
     threading.Thread(target=listen, daemon=True).start()
-    asyncio.run(_serve(listener, pipe, inbox))
+    _serve(listener, pipe, inbox)
 
 
-async def _serve(
-    listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[bytes]
-) -> None:
+def _serve(listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
     import uvicorn
     from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
@@ -56,7 +54,7 @@ async def _serve(
 
     setup = Setup.model_validate_json(inbox.get())
     keys: list[Any] = [load_ssh_public_key(key.encode()) for key in setup.node_keys]
-    sender, loop = ThreadPoolExecutor(1), asyncio.get_running_loop()
+    sender = ThreadPoolExecutor(1)
     mailroom = Mailroom(keys, lambda receipt, reply: sender.submit(send, receipt, reply))
     config = uvicorn.Config(
         mailroom,
@@ -72,9 +70,10 @@ async def _serve(
     )
     config.load()
     server = uvicorn.Server(config)
+    loop = (config.get_loop_factory() or asyncio.new_event_loop)()
     send(Receipt(), b"")
     threading.Thread(target=take_orders, daemon=True).start()
-    await server.serve([listener])
+    loop.run_until_complete(server.serve([listener]))
 
 
 if __name__ == "__main__":

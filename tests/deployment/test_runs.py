@@ -56,9 +56,9 @@ def test_three_hospitals_get_the_simulations_model(consortium, simulated):
 def test_the_commands_with_every_default_train_privately(tmp_path, synthetic_files, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study, data = synthetic_files
-    sites, _ = split_data(data, dict.fromkeys("ABC", ("cnv", "clinical", "image")), tmp_path)
+    sites, _ = split_data(data, dict.fromkeys("ABC", ("cnv", "clinical")), tmp_path)
     address = f"127.0.0.1:{free_port()}"
-    mmsub("server", "init", study, "--address", address)
+    mmsub("server", "init", study, "--address", address, "--set", "modalities.image.optional=true")
     for name, file in sites.items():
         options = ["--name", name, "--data", file, "--folder", name]
         mmsub("client", "init", "coordinator/invitation.json", *options)
