@@ -1,0 +1,105 @@
+"""The image encoder, fine-tuned across sites together with the paper's head."""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from mmsub.errors import MmsubError
+from mmsub.federation.steps import Steps
+from mmsub.inputs import Inputs
+from mmsub.models.patches import Patches
+from mmsub.networks.network import Batch, Batcher
+from mmsub.networks.pretrained_image import agree_on_blueprint, patch_settings, weights_folder
+from mmsub.parcel import Parcel
+from mmsub.privacy.plan import Releases
+from mmsub.slides.extra import require_slides_extra
+from mmsub.slides.threads import ahead
+from mmsub.training import Training
+from mmsub.types import Integers
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from mmsub.study import Study
+
+_READING_THREADS = 4
+
+
+class Backbone(Patches):
+    """Reads the patches from the slides. The encoder's architecture and all its weights ship.
+
+    Attributes:
+        learning_rate: The encoder's. The head starts from nothing, and has its own.
+        tuned_share: The share of the encoder's weights, from its last layer down, that learn.
+    """
+
+    tuned_share: float = Field(default=1, gt=0, le=1)
+    learning_rate: PositiveFloat = 1e-5
+    head_learning_rate: PositiveFloat = 1e-3
+    max_patches: int = Field(default=8, ge=1)
+    batch_size: int = Field(default=4, ge=1)
+    rounds: int = Field(default=10, ge=1, le=10_000)
+    patience: int | None = Field(default=2, ge=1)
+
+    def set_up(self, modality: str, training: Training) -> Steps[Parcel]:
+        patch_settings(training.study, modality)
+        blueprint = yield from agree_on_blueprint(modality)
+        scaling = yield from super().set_up(modality, training)
+        return Parcel(scaling.arrays, {"blueprint": blueprint})
+
+    def build(
+        self, setup: Parcel, inputs: Inputs, study: "Study", *, starting: bool
+    ) -> "nn.Module":
+        require_slides_extra()
+        import torch
+
+        from mmsub.networks.torch.blueprint import RebuiltBackbone
+        from mmsub.networks.torch.fine_tuning import FineTuned
+        from mmsub.slides import backbone
+        from mmsub.slides.inference import placed
+
+        head: Any = super().build(setup, inputs, study, starting=starting)
+        encoder = RebuiltBackbone(setup.meta["blueprint"])
+        if starting:
+            settings = patch_settings(study, setup.meta["modality"])
+            pretrained = backbone.Backbone(settings, weights_folder(inputs))
+            encoder.load_state_dict(pretrained.state_dict())
+        # A gain scales Adam's step once. It scales SGD's twice, because the gradient grows too.
+        ratio = self.head_learning_rate / self.learning_rate
+        return FineTuned(
+            placed(encoder, torch.device("cpu")),
+            head,
+            setup,
+            tuned_share=self.tuned_share,
+            head_gain=ratio if self.optimiser == "adam" else ratio**0.5,
+        )
+
+    def batcher(self, setup: Parcel, inputs: Inputs, study: "Study", *, learning: bool) -> Batcher:
+        import torch
+
+        sides = SimpleNamespace(**{key: setup.meta["blueprint"][key] for key in ("resize", "crop")})
+
+        def patches_of(bag: Any) -> Integers:
+            if learning and len(bag) > self.max_patches:
+                return torch.randperm(len(bag))[: self.max_patches].numpy()
+            return np.arange(len(bag))
+
+        def batch(rows: Integers) -> Batch:
+            # Drawn here, because on the threads their order would decide who gets which.
+            wanted = [(inputs.details[row], patches_of(inputs.details[row])) for row in rows]
+            bags = list(ahead(lambda own: own[0].pixels(sides, own[1]), wanted, _READING_THREADS))
+            return np.concatenate(bags), np.array([len(pixels) for pixels in bags])
+
+        return batch
+
+    def releases(self) -> Releases:
+        raise MmsubError(
+            "The backbone model is too large for differential privacy, which needs each patient's "
+            "own gradient and adds noise to every weight. Use the patches, attention or linear "
+            "model on the encoder's features, or remove privacy.epsilon."
+        )
+
+
+PLUGIN = Backbone

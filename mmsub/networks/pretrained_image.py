@@ -1,0 +1,107 @@
+"""The pretrained image encoder. Sites hold it, so a coordinator needs neither it nor timm."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mmsub.errors import MmsubError
+from mmsub.federation.question import Question, Scope
+from mmsub.federation.refusal import Code, Refusal
+from mmsub.federation.steps import Steps, ask
+from mmsub.inputs import Inputs
+from mmsub.slides.extra import require_slides_extra
+from mmsub.slides.settings import TEXTURE_ENCODER, PatchSettings
+from mmsub.types import Arrays, Shapes
+
+if TYPE_CHECKING:
+    from mmsub.federation.site import Site
+    from mmsub.study import Study
+
+_BLUEPRINT_BYTES = 8192
+# By layout, which holds the weights' hash. A site whose patients are all held out has no bag
+# among its training patients to tell it where its weights are.
+_folders: dict[str, Path | None] = {}
+
+
+def patch_settings(study: "Study", modality: str) -> PatchSettings:
+    section: Any = study.modalities[modality]
+    if section.encoder == TEXTURE_ENCODER:
+        raise MmsubError(
+            f"The {TEXTURE_ENCODER} encoder has no weights to fine-tune. Give {modality} a "
+            "pretrained encoder, or the patches model."
+        )
+    return PatchSettings.of(section)
+
+
+def weights_folder(inputs: Inputs) -> Path | None:
+    """The folder that the site's data file names as `weights`, if it does."""
+    if len(inputs):
+        _folders[inputs.layout] = inputs.details[0].weights
+    return _folders.get(inputs.layout)
+
+
+class EncoderBlueprint(Question):
+    """The encoder's architecture as JSON, padded with spaces."""
+
+    reads_patients = False
+
+    modality: str
+
+    def scopes(self) -> list[Scope]:
+        return [Scope((self.modality,), None)]
+
+    def shapes(self, study: "Study") -> Shapes:
+        return {"sites": (), "bytes": (_BLUEPRINT_BYTES,), "squares": (_BLUEPRINT_BYTES,)}
+
+    def answer(self, site: "Site") -> Arrays:
+        try:
+            values = np.frombuffer(self._checked_blueprint(site), np.uint8)
+        except MmsubError as error:
+            raise Refusal(Code.FAILED, str(error)) from None
+        return {"sites": np.array(1), "bytes": values, "squares": values.astype(np.int64) ** 2}
+
+    def _checked_blueprint(self, site: "Site") -> bytes:
+        """What would stop the training halfway shows here, before it starts."""
+        require_slides_extra()
+        from mmsub.slides.weights import weights_digest
+
+        inputs, settings = site.inputs(self.modality), patch_settings(site.study, self.modality)
+        for bag in inputs.details:
+            for stored in bag.slides:
+                stored.slide_file()
+        folder = weights_folder(inputs)
+        digest = weights_digest(settings, folder)
+        if digest not in inputs.layout:
+            raise MmsubError(
+                f"The {self.modality} features were not made by `mmsub slides` with the encoder "
+                "that is here now. Run `mmsub slides STUDY --data DATA`."
+            )
+        return _blueprint(settings.model_dump_json(), folder, digest)
+
+
+@cache
+def _blueprint(settings: str, folder: Path | None, digest: str) -> bytes:
+    """Drawn once for all simulated sites and folds. `digest` is there to key the cache."""
+    from mmsub.networks.torch.blueprint import draw_blueprint
+
+    blueprint = draw_blueprint(PatchSettings.model_validate_json(settings), folder)
+    content = json.dumps(blueprint, sort_keys=True).encode()
+    if len(content) > _BLUEPRINT_BYTES:
+        raise MmsubError(
+            f"The encoder's settings are over {_BLUEPRINT_BYTES:,} bytes. Use another encoder."
+        )
+    return content.ljust(_BLUEPRINT_BYTES)
+
+
+def agree_on_blueprint(modality: str) -> Steps[dict[str, Any]]:
+    """The sites' bytes have no variance only if they are all the same."""
+    total = yield from ask(EncoderBlueprint(modality=modality))
+    if (total["squares"] * total["sites"] != total["bytes"] ** 2).any():
+        raise MmsubError(
+            f"The sites describe the {modality} encoder differently. Each should install the same "
+            "versions of timm and transformers."
+        )
+    return json.loads((total["bytes"] / total["sites"]).astype(np.uint8).tobytes())
