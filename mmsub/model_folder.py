@@ -51,7 +51,7 @@ class FusedModel:
 
     def logits(self, outputs: Outputs) -> Floats:
         """The fused logits, before calibration. NaN for a patient with no modality."""
-        usable = outputs.present.any(axis=1)
+        usable = outputs.combinations > 0
         logits = np.full((len(outputs), len(self.study.classes)), np.nan)
         if usable.any():
             logits[usable] = self.study.fusion.logits(self.fusion, outputs.take(usable), self.study)

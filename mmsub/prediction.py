@@ -23,7 +23,7 @@ def predict(model: FusedModel | Path | str, data: DataLike) -> pd.DataFrame:
 
 def prediction_table(model: FusedModel, cohort: Cohort, outputs: Outputs) -> pd.DataFrame:
     classes = np.array(model.study.classes, dtype=object)
-    usable = outputs.present.any(axis=1)
+    usable = outputs.combinations > 0
     logits = model.logits(outputs)
     probabilities = model.calibration.probabilities(logits, outputs.combinations)
     sets = model.calibration.sets(logits, outputs.combinations) & usable[:, None]

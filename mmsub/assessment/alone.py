@@ -1,7 +1,5 @@
 """What a hospital would get by training alone. It runs at the site, and nothing of it is sent."""
 
-from collections import Counter
-
 import numpy as np
 
 from mmsub.cohort import Cohort
@@ -44,7 +42,7 @@ def predict_alone(study: Study, cohort: Cohort, folds: Integers) -> Floats:
         outputs = compute_outputs(study, finals, tested)
         # A patient with none of the modalities that the site could train gets its class shares.
         prior = log_prior(np.bincount(known.labels, minlength=len(study.classes)))
-        logits, usable = np.tile(prior, (len(tested), 1)), outputs.present.any(axis=1)
+        logits, usable = np.tile(prior, (len(tested), 1)), outputs.combinations > 0
         if usable.any():
             logits[usable] = study.fusion.logits(fusion, outputs.take(usable), study)
         probabilities[folds == fold] = softmax(logits)
@@ -52,8 +50,8 @@ def predict_alone(study: Study, cohort: Cohort, folds: Integers) -> Floats:
 
 
 def _train(study: Study, cohort: Cohort) -> Steps[tuple[dict[str, Parcel], Parcel]]:
-    sizes = Counter({name: len(inputs) for name, inputs in cohort.inputs.items()})
-    held = tuple(name for name in study.modalities if sizes[name] >= _FEWEST_WITH_A_MODALITY)
+    sizes = {name: len(cohort.inputs.get(name, ())) for name in study.modalities}
+    held = tuple(name for name, size in sizes.items() if size >= _FEWEST_WITH_A_MODALITY)
     if not held:
         raise MmsubError(f"No modality has {_FEWEST_WITH_A_MODALITY} patients to train on here.")
     card = SiteCard(modalities=held, mask_key="0" * 64, min_sites=1)

@@ -1,6 +1,7 @@
 """Calibrated probabilities and prediction sets, for any combination of modalities."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,8 @@ class Calibration:
 
     @classmethod
     def from_parcel(cls, parcel: Parcel) -> "Calibration":
-        return cls(**{name: array[()] for name, array in parcel.arrays.items()})
+        values: dict[str, Any] = {name: array[()] for name, array in parcel.arrays.items()}
+        return cls(**values)
 
     def parcel(self) -> Parcel:
         return Parcel(vars(self))
@@ -74,4 +76,5 @@ class Calibration:
             return shared
         careful = np.minimum(shared, self.thresholds[sizes == sizes.max()].min(axis=0))
         way = (np.bitwise_count(combination) - sizes.max()) / (self.usual_size - sizes.max())
-        return careful + min(way, 1) * (shared - careful)
+        # A threshold rises late with the evidence, and a straight line covered rare classes badly.
+        return careful + min(way, 1) ** 3 * (shared - careful)

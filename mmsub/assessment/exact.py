@@ -1,7 +1,7 @@
 """The assessment without differential privacy: one round for sharpness, and one for tallies."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,8 +9,14 @@ from mmsub.assessment import distance
 from mmsub.assessment.calibration import Calibration
 from mmsub.assessment.figures import figures
 from mmsub.assessment.own_figures import ask_own_figures
-from mmsub.assessment.result import Assessment, name_of
-from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
+from mmsub.assessment.result import PLAIN_NAME, Assessment, name_of
+from mmsub.assessment.scoring import (
+    HeldOutQuestion,
+    assessed_combinations,
+    may_memorise,
+    usual_size,
+)
+from mmsub.assessment.slopes import LossSlopes, least_loss, matching
 from mmsub.assessment.tallies import EDGES, tally, tally_shapes
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.steps import Steps, ask, together
@@ -22,27 +28,6 @@ from mmsub.types import Arrays, Floats, Shapes
 if TYPE_CHECKING:
     from mmsub.federation.site import Site
     from mmsub.study import Study
-
-_SHARPNESS = np.geomspace(1 / 16, 16, 33)
-# Precisions of the logarithm of the sharpness. Three patients carry about one unit.
-_PULL_TO_ONE, _PULL_TO_SHARED = 4, 10
-
-
-class LossSlopes(HeldOutQuestion):
-    """The slope of the log-loss in the sharpness, on a grid: one round finds its minimum."""
-
-    def shapes(self, study: "Study") -> Shapes:
-        return {"slopes": (len(self.combinations), len(_SHARPNESS))}
-
-    def answer(self, site: "Site") -> Arrays:
-        slopes = []
-        for combination in self.combinations:
-            logits, labels, _ = self.scored(site, combination)
-            # The logits are at most zero, and the largest is near it, so nothing overflows.
-            odds = np.exp(_SHARPNESS[:, None, None] * logits.T)
-            expected = (odds * logits.T).sum(axis=1) / odds.sum(axis=1)
-            slopes.append(expected.sum(axis=1) - logits[np.arange(len(labels)), labels].sum())
-        return {"slopes": np.array(slopes)}
 
 
 class Tallies(HeldOutQuestion):
@@ -88,13 +73,6 @@ def assess_exactly(
     study, combinations = training.study, assessed_combinations(training)
     fields = HeldOutQuestion.fields_for(held_out, fusion, training, combinations)
 
-    def calibrate() -> Steps[tuple[Floats, Arrays]]:
-        slopes = (yield from ask(LossSlopes(**fields)))["slopes"]
-        shared = _best_sharpness(slopes[0], 1, _PULL_TO_ONE)
-        own = [_best_sharpness(row, shared, _PULL_TO_SHARED) for row in slopes[1:]]
-        total = yield from ask(Tallies(**fields, sharpness=(shared, *own)))
-        return np.array([shared, *own]), total
-
     def limit(name: str) -> Steps[Parcel]:
         patients = training.inventory.patients(name)
         question = Distances(modality=name, patients=patients, reference=references[name])
@@ -102,23 +80,60 @@ def assess_exactly(
         return distance.with_limit(references[name], distance.limit_from(histogram))
 
     work: dict[str, Steps] = {
-        "calibration": calibrate(),
+        "calibration": (_calibrate_warily if may_memorise(study) else _calibrate)(fields, study),
         "references": together({name: limit(name) for name in references}),
         "sites": ask_own_figures(held_out, fusion, training, combinations),
     }
     results = yield from together(work)
-    sharpness, total = results["calibration"]
-    thresholds = conformal_thresholds(total["positives"], study.coverage)
-    found = {
-        name_of(combination, training.modalities): figures(
-            {name: values[row] for name, values in total.items()}, study.classes
-        )
-        for row, combination in enumerate(combinations)
-    }
+    sharpness, thresholds, tallies = results["calibration"]
+    names = [*(name_of(number, training.modalities) for number in combinations), PLAIN_NAME]
+    found = {name: figures(own, study.classes) for name, own in zip(names, tallies, strict=False)}
     calibration = Calibration(
         np.array(combinations), sharpness, thresholds, sharpness, usual_size(training)
     )
     return Assessment(calibration, results["references"], found, results["sites"])
+
+
+def _calibrate(
+    fields: dict[str, Any], study: "Study"
+) -> Steps[tuple[Floats, Floats, list[Arrays]]]:
+    """The sharpness, the thresholds and the tallies of each combination."""
+    sharpness = least_loss((yield from ask(LossSlopes(**fields)))["slopes"])
+    total = yield from ask(Tallies(**fields, sharpness=tuple(sharpness)))
+    return sharpness, conformal_thresholds(total["positives"], study.coverage), _rows(total)
+
+
+def _calibrate_warily(
+    fields: dict[str, Any], study: "Study"
+) -> Steps[tuple[Floats, Floats, list[Arrays]]]:
+    """For a fusion that may know the held-out patients' labels by heart.
+
+    A plain sum of the modalities cannot. So the fusion is made no surer than that sum is right, and
+    puts each class in at least as many sets. The sum's tallies for all patients come last.
+    """
+    own, plain = yield [LossSlopes(**fields), LossSlopes(**fields, plain=True)]
+    sharpness = np.minimum(least_loss(own["slopes"]), matching(own["confidence"], plain["right"]))
+    own, plain = yield [
+        Tallies(**fields, sharpness=tuple(sharpness)),
+        Tallies(**fields, sharpness=tuple(least_loss(plain["slopes"])), plain=True),
+    ]
+    thresholds, of_plain = (
+        conformal_thresholds(t["positives"], study.coverage) for t in (own, plain)
+    )
+    for at in np.ndindex(thresholds.shape):
+        left_out = np.interp(of_plain[at], EDGES, _running(plain["everyone"][at]))
+        as_wide = np.interp(left_out, _running(own["everyone"][at]), EDGES) if left_out else 0
+        thresholds[at] = min(thresholds[at], as_wide)
+    return sharpness, thresholds, [*_rows(own), _rows(plain)[0]]
+
+
+def _rows(total: Arrays) -> list[Arrays]:
+    return [dict(zip(total, row, strict=True)) for row in zip(*total.values(), strict=True)]
+
+
+def _running(histogram: Floats) -> Floats:
+    """The patients below each of `EDGES`."""
+    return np.append(0, histogram.cumsum())
 
 
 def conformal_thresholds(positives: Floats, coverage: float) -> Floats:
@@ -132,10 +147,5 @@ def conformal_thresholds(positives: Floats, coverage: float) -> Floats:
         rank = round((1 - coverage) * (positives[at].sum() + 1), 9)
         if rank >= 1:
             # The patient of rank k stands in the middle of the kth unit of the running count.
-            thresholds[at] = np.interp(rank - 0.5, [0, *positives[at].cumsum()], EDGES)
+            thresholds[at] = np.interp(rank - 0.5, _running(positives[at]), EDGES)
     return thresholds
-
-
-def _best_sharpness(slopes: Floats, start: float, pull: float) -> float:
-    pulled = slopes + pull * np.log(_SHARPNESS / start) / _SHARPNESS
-    return float(np.exp(np.interp(0, np.maximum.accumulate(pulled), np.log(_SHARPNESS))))

@@ -93,7 +93,7 @@ def _swapped(
 
     usual, guessed = shares(np.zeros(len(indicates))), shares(prepare(fitted, others))
     favoured = (fitted["weights"][:-1].T / fitted["scale"] @ indicates)[labels[known]]
-    for one, other in combinations(np.flatnonzero(categories.any(axis=0)), 2):
+    for one, other in combinations(np.flatnonzero(categories.any(axis=0)).tolist(), 2):
         contrast = categories[:, one] - categories[:, other]
         rows = contrast != 0
         # Swapping them back must not take the site's shares further from the study's.

@@ -22,7 +22,7 @@ from mmsub.federation.steps import Steps, ask
 from mmsub.parcel import Parcel
 from mmsub.probabilities import softmax
 from mmsub.training import Training
-from mmsub.types import Arrays, Floats, Mask, Shapes
+from mmsub.types import Arrays, Floats, Integers, Mask, Shapes
 
 if TYPE_CHECKING:
     from mmsub.federation.site import Site
@@ -96,7 +96,7 @@ class PrivateTallies(HeldOutQuestion, PatientSum):
             yield np.hstack([part.reshape(len(block), -1) for part in parts.values()])
 
 
-def _patient_parts(logits: Floats, labels: Floats) -> Arrays:
+def _patient_parts(logits: Floats, labels: Integers) -> Arrays:
     probabilities, classes = softmax(logits), np.arange(logits.shape[1])
     predicted, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
     own = (labels[:, None] == classes)[..., None]
@@ -138,10 +138,10 @@ def assess_privately(
 
     limited = {}
     for column, name in enumerate(references):
-        patients = training.inventory.patients(name) / study.inner_folds
+        expected = training.inventory.patients(name) / study.inner_folds
         # Raised by the noise, because a limit that is too low would flag everybody.
         summed = max(total["distances"][column], 0) + 1.5 * noise.multiplier
-        mean = summed / scales["distances"][column] / patients
+        mean = summed / scales["distances"][column] / expected
         limited[name] = distance.with_limit(references[name], _LIMIT_IN_MEAN_DISTANCES * mean)
     calibration = Calibration(
         np.array(combinations),

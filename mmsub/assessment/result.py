@@ -9,6 +9,7 @@ from mmsub.outputs import combination_names
 from mmsub.parcel import Parcel
 
 ALL_NAME = "all available"
+PLAIN_NAME = "all available, by a plain sum"
 
 
 @dataclass(frozen=True)

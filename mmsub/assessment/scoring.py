@@ -15,6 +15,7 @@ from mmsub.types import Floats, Integers
 
 if TYPE_CHECKING:
     from mmsub.federation.site import Site
+    from mmsub.study import Study
 
 _MOST_COMBINATIONS = 31
 # A fusion that averages probabilities can give the logarithm of zero.
@@ -37,6 +38,13 @@ def assessed_combinations(training: Training) -> tuple[int, ...]:
     return (ALL, *sorted(allowed[:_MOST_COMBINATIONS], key=lambda n: (n.bit_count(), n)))
 
 
+def may_memorise(study: "Study") -> bool:
+    """Whether the fusion has enough weights to learn its held-out patients by heart."""
+    from mmsub.networks.network import Network
+
+    return study.fusion.needs_representations or isinstance(study.fusion, Network)
+
+
 def usual_size(training: Training) -> float:
     counts = training.inventory.held_out_combinations
     return float(counts @ np.bitwise_count(np.arange(len(counts))) / max(counts[1:].sum(), 1))
@@ -50,12 +58,16 @@ def seen_with(outputs: Outputs, combination: int) -> tuple[Integers, Outputs]:
 
 
 class HeldOutQuestion(Question):
-    """`patients` is the study-wide count for each of `combinations`."""
+    """`patients` is the study-wide count for each of `combinations`.
+
+    With `plain`, a sum of the modalities' logits, with nothing fitted, stands for the fusion.
+    """
 
     held_out: dict[str, Attached]
     fusion: Attached
     combinations: tuple[int, ...]
     patients: tuple[int, ...]
+    plain: bool = False
 
     @staticmethod
     def fields_for(
@@ -82,10 +94,21 @@ class HeldOutQuestion(Question):
 
         def compute() -> Scored:
             rows, outputs = seen_with(held_out.outputs, combination)
-            logits = np.zeros((0, len(site.study.classes)))
-            if len(rows):
-                logits = log_softmax(site.study.fusion.logits(self.fusion, outputs, site.study))
-            return Scored(logits.clip(_LOWEST_LOGIT), held_out.labels[rows], held_out.rows[rows])
+            if not len(rows):
+                return Scored(np.zeros((0, len(site.study.classes))), rows, rows)
+            if self.plain:
+                logits = _plain_sum(outputs)
+            else:
+                logits = site.study.fusion.logits(self.fusion, outputs, site.study)
+            logits = log_softmax(logits).clip(_LOWEST_LOGIT)
+            return Scored(logits, held_out.labels[rows], held_out.rows[rows])
 
         digests = tuple(parcel.digest for parcel in (self.fusion, *self.held_out.values()))
-        return site.cached(("scored", combination, digests), compute)
+        return site.cached(("scored", combination, self.plain, digests), compute)
+
+
+def _plain_sum(outputs: Outputs) -> Floats:
+    evidence = ((outputs.logits - outputs.log_priors) * outputs.present[..., None]).sum(axis=1)
+    return evidence / np.sqrt(outputs.present.sum(axis=1))[:, None] + outputs.log_priors.mean(
+        axis=0
+    )

@@ -26,8 +26,7 @@ def heat_map(found: SlideScores, regions: Sequence[Mapping[str, Any]]) -> Image.
         pixels, downsample = found.slide.picture()
         picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture, "RGBA")
-    offsets = found.scores - np.median(found.scores)
-    strengths = offsets / max(np.quantile(abs(offsets), 0.98), 1e-12)
+    strengths = found.scores / np.quantile(abs(found.scores), 0.98).clip(1e-12)
     for box, strength in zip(np.rint(found.boxes / downsample), strengths.clip(-1, 1), strict=True):
         colour = (*(_FOR if strength > 0 else _AGAINST), round(_OPACITY * abs(strength)))
         draw.rectangle([*box[:2], *np.maximum(box[2:] - 1, box[:2])], fill=colour)
@@ -51,8 +50,10 @@ def geojson(found: SlideScores, regions: Sequence[Mapping[str, Any]], call: str)
         for region in regions
     ]
     patches = [
-        _feature(box, objectType="detection", measurements={"score": score})
-        for box, score in zip(found.boxes, found.scores.tolist(), strict=True)
+        _feature(box, objectType="detection", measurements={"score": score, "influence": influence})
+        for box, score, influence in zip(
+            found.boxes, found.scores.tolist(), found.influence.tolist(), strict=True
+        )
     ]
     return {"type": "FeatureCollection", "features": annotations + patches}
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -75,7 +76,8 @@ def _explain(model: FusedModel, cohort: Cohort, top: int, heat_maps: Path | None
     outputs = model.outputs(cohort)
     predictions = prediction_table(model, cohort, outputs)
     ids, calls = predictions.patient_id.to_numpy(), model.logits(outputs).argmax(axis=1)
-    attributions, top_features, regions = [], [], []
+    attributions, top_features = [], []
+    regions: list[dict[str, Any]] = []
     for name in model.modalities:
         if not len(cohort.inputs.get(name, ())):
             continue

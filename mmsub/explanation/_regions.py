@@ -13,30 +13,35 @@ from mmsub.slides.graphs import SlideGraph
 from mmsub.types import Floats, Mask
 
 SIDES = ("left", "top", "right", "bottom")
-_TOP_SHARE = 0.2
+_TOP_SHARE, _MOST_PATCHES = 0.2, 200
 _MOST_REGIONS = 5
 # In patch widths: far enough for patches that share a side, and not for those that share a corner.
 _NEIGHBOUR_DISTANCE = 1.2
 
 
 def top_regions(found: SlideScores) -> list[dict[str, Any]]:
-    """Groups of neighbouring top patches. The first lifts the slide's score the most."""
-    top = found.scores >= np.quantile(found.scores, 1 - _TOP_SHARE)
-    # Where many patches tie, those that are merely typical are not at the top.
-    top &= (found.scores > np.median(found.scores)) | (found.scores == found.scores.max())
+    """Groups of neighbouring patches that move the logits most, from the most influential.
+
+    They are not picked by score. A mild tumour is called mild although its stroma looks milder
+    still, so the tissue that decides a call can score below the rest of its slide.
+    """
+    share = min(_TOP_SHARE, _MOST_PATCHES / len(found.boxes))
+    top = found.influence >= np.quantile(found.influence, 1 - share)
+    # Where most patches tie, they have no influence, and are not at the top.
+    top &= (found.influence > 0) | (found.influence == found.influence.max())
     boxes, scores = found.boxes[top], found.scores[top]
     reach = _NEIGHBOUR_DISTANCE * np.median(boxes[:, 2] - boxes[:, 0])
     pairs = KDTree(_centres(boxes)).query_pairs(reach, output_type="ndarray")
     links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(boxes), len(boxes)))
     _, group_of = connected_components(links, directed=False)
-    lift = np.bincount(group_of, scores - np.median(found.scores))
+    influence = np.bincount(group_of, found.influence[top])
     regions = []
-    for rank, group in enumerate(np.argsort(-lift, kind="stable")[:_MOST_REGIONS], start=1):
+    for rank, group in enumerate(np.argsort(-influence, kind="stable")[:_MOST_REGIONS], start=1):
         own = group_of == group
         corners = [*boxes[own, :2].min(axis=0), *boxes[own, 2:].max(axis=0)]
         box = dict(zip(SIDES, map(round, corners), strict=True))
-        score = float(scores[own].mean())
-        regions.append({"region": rank, **box, "patches": int(own.sum()), "score": score})
+        measures = {"score": float(scores[own].mean()), "influence": float(influence[group])}
+        regions.append({"region": rank, **box, "patches": int(own.sum()), **measures})
     return regions
 
 

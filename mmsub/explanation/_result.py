@@ -13,7 +13,7 @@ class Explanation:
         parts: What each modality, and the bias, adds to each patient's fused logits.
         attributions: What each feature adds to the logits of its modality's own model.
         top_features: The mean attribution among the patients who are called each class.
-        regions: The boxes of each slide that speak most for the call, with their nuclei.
+        regions: The boxes of each slide that move the logits most, with their nuclei.
     """
 
     predictions: pd.DataFrame

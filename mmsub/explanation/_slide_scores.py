@@ -19,17 +19,23 @@ _MOST_REMOVALS = 256
 
 
 class SlideScores(NamedTuple):
-    """`boxes` are left, top, right and bottom in level-0 pixels."""
+    """One slide's patches. `boxes` are left, top, right and bottom in level-0 pixels.
+
+    Attributes:
+        scores: Each patch's centred logit for the call, less the slide's median.
+        influence: The length of that difference over all classes.
+    """
 
     slide: StoredSlide
     boxes: Floats
     scores: Floats
+    influence: Floats
 
 
 def slide_scores(
     model: FusedModel, modality: str, patient: Inputs, target: int
 ) -> Iterator[SlideScores]:
-    """The logit of `target` less the classes' mean, on each slide whose patches have places."""
+    """For one patient and the class `target`: each slide whose patches have known places."""
     kind: Any = model.study.modalities[modality].model
     fitted, (details,) = model.modalities[modality], patient.details
     graphs = details.load() if isinstance(details, Graphs) else []
@@ -48,7 +54,7 @@ def slide_scores(
     else:
         # The model takes the mean patch, so a linear one's logits are the mean of these.
         found = logits(details.features())
-    scores = found[:, target] - found.mean(axis=1)
+    scores = found - found.mean(axis=1, keepdims=True)
 
     if graphs:
         by_slide = np.split(scores, np.cumsum([len(graph) for graph in graphs])[:-1])
@@ -61,7 +67,8 @@ def slide_scores(
         placed = list(zip(np.split(details.boxes(), cuts), np.split(scores, cuts), strict=True))
     for slide, (boxes, own) in zip(details.slides, placed, strict=True):
         if len(boxes) and np.isfinite(boxes).all():
-            yield SlideScores(slide, boxes, own)
+            offsets = own - np.median(own, axis=0)
+            yield SlideScores(slide, boxes, offsets[:, target], np.linalg.norm(offsets, axis=1))
 
 
 def _summaries_without_nodes(graphs: Sequence[SlideGraph]) -> tuple[Floats, Any]:

@@ -52,7 +52,7 @@ def explain_slides(
 
 def _graph_files(model: FusedModel, cohort: Cohort) -> dict[str, tuple[Path, list[str]]]:
     """For each slide that has a graph: its file, and the names of its nodes' features."""
-    found = {}
+    found: dict[str, tuple[Path, list[str]]] = {}
     for name, inputs in cohort.inputs.items():
         section: Any = model.study.modalities[name]
         for details in inputs.details:

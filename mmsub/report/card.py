@@ -4,12 +4,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from mmsub.assessment.scoring import may_memorise
 from mmsub.report.numbers import decimal, percent, with_interval
 from mmsub.report.privacy import privacy_statement
 from mmsub.slides.settings import TEXTURE_ENCODER
 from mmsub.slides.weights import PAPER_ENCODERS, TIATOOLBOX_MODELS
 from mmsub.study import Study
 
+MEMORISING = (
+    "This fusion is a network, and can learn its patients by heart, so its figures may be much too "
+    "hopeful. The row for a plain sum of the modalities is the safer guide, and the probabilities "
+    "and prediction sets are held to it. Only mmsub evaluate measures the fusion itself."
+)
 _LICENCES = {
     "timm/inception_v3.tv_in1k": "Apache-2.0",
     "timm/vgg16.tv_in1k": "BSD-3-Clause",
@@ -54,6 +60,7 @@ def model_card(study: Study, record: Mapping[str, Any]) -> str:
         "## Metrics",
         "Out-of-fold, from the sites' totals, with 95% intervals. The modality models did not see "
         "these patients. The fusion and the calibration were fitted on them, which flatters them.",
+        *([MEMORISING] if may_memorise(study) else []),
         _table(("Modalities", "Patients", "Accuracy", "Macro-AUC"), results),
         "## Privacy",
         " ".join(privacy_statement(record)) + " This folder holds no patient's ID or record.",

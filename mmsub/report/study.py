@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mmsub.assessment.result import ALL_NAME, Assessment, name_of
+from mmsub.assessment.scoring import may_memorise
 from mmsub.inventory import Inventory
 from mmsub.model_folder import FusedModel
+from mmsub.report.card import MEMORISING
 from mmsub.report.page import write_page
 from mmsub.report.privacy import privacy_statement
 from mmsub.report.weights import fusion_weights, top_features
@@ -38,6 +40,7 @@ def write_report(
         study=model.study,
         record=record,
         private=model.study.privacy.epsilon is not None,
+        memorising=MEMORISING if may_memorise(model.study) else "",
         counts={name: row.tolist() for name, row in inventory.modality_classes.items()},
         figures=assessment.figures,
         fused=assessment.figures[ALL_NAME],

@@ -1,0 +1,70 @@
+import shutil
+
+import pandas as pd
+import pytest
+import yaml
+
+from mmsub_simulation.evaluation import evaluate
+from mmsub_simulation.simulation import simulate
+
+SCRIPT = "<script>document.title='run'</script>"
+PICTURE = "<img src=x>"
+
+
+@pytest.fixture(scope="module")
+def runs(synthetic_files, tmp_path_factory):
+    """Reports of a study whose names are HTML, and in which only two sites hold cnv."""
+    folder = tmp_path_factory.mktemp("reports")
+    data = yaml.safe_load(synthetic_files[1].read_text())
+    labels = pd.read_csv(synthetic_files[1].parent / data["labels"]["path"])
+    labels = labels.replace({"Site A": SCRIPT, "Site D": "Site B", "Site F": "Site B"})
+    labels.to_csv(folder / "labels.csv", index=False)
+    data["labels"]["path"] = folder / "labels.csv"
+    data["modalities"] = {
+        name: {"path": synthetic_files[1].parent / data["modalities"][name]["path"]}
+        for name in ("cnv", "clinical")
+    }
+    study = yaml.safe_load(synthetic_files[0].read_text())
+    study["modalities"] = {name: study["modalities"][name] for name in data["modalities"]}
+    study["name"] = PICTURE
+    simulate(study, data, folder / "plain")
+    simulate(study, data, folder / "private", overrides={"privacy.epsilon": 4})
+    evaluate(study, data, folder / "folds", folds=2, overrides={"privacy.epsilon": 4})
+    return folder
+
+
+def test_a_report_says_what_its_figures_are_and_what_a_deployment_needs(runs):
+    plain, private, folds = (
+        (runs / name / "report.html").read_text() for name in ("plain", "private", "folds")
+    )
+    assert "out-of-fold" in plain and "trust_coordinator" in plain and "min_sites: 2" in plain
+    assert "noisy" in private and "ε = 4" in private and "trust_coordinator" not in private
+    assert "throwaway ledger" in folds
+    assert not any("DEMO-" in page for page in (plain, private, folds))
+    assert PICTURE not in (runs / "plain" / "model" / "MODEL_CARD.md").read_text()
+
+
+def test_in_a_browser_names_stay_text_and_nothing_is_fetched(runs):
+    chromium = shutil.which("chromium")
+    if not chromium:
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    pages = [*runs.glob("*/report.html"), *runs.glob("plain/sites/script*/report.html")]
+    assert len(pages) == 4
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        events = []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        for path in pages:
+            events.clear()
+            page.goto(path.as_uri())
+            assert events == [path.as_uri()]
+            assert SCRIPT in page.inner_text("body") and PICTURE in page.inner_text("h1")
+            assert page.locator("script, img").count() == 0
+            assert page.locator(".confusion").first.is_visible()
+            for width in (1200, 360):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") == width
