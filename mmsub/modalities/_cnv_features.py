@@ -1,4 +1,4 @@
-"""The compact features of copy number: arms, driver genes, and the genome as a whole."""
+"""The compact features of copy number: arms, chosen genes, and the genome as a whole."""
 
 from collections.abc import Sequence
 
@@ -19,39 +19,44 @@ def _arms() -> dict[str, slice]:
     return {arm: genes for arm, genes in arms if genes.stop - genes.start >= _MIN_ARM_GENES}
 
 
-def ranges(drivers: Sequence[str]) -> dict[str, tuple[float, float]]:
+def ranges(drivers: Sequence[str], markers: Sequence[str]) -> dict[str, tuple[float, float]]:
     """Each feature's name, in order, with its lowest and highest value."""
     return {
         **{f"{arm} mean call": (-2, 2) for arm in _arms()},
-        **{f"{gene} call": (-2, 2) for gene in drivers},
+        **{f"{arm} share altered": (0, 1) for arm in _arms()},
+        **{f"{gene} call": (-2, 2) for gene in (*drivers, *markers)},
         **{f"{gene} amplified": (0, 1) for gene in drivers},
         **{f"share of genes {state}": (0, 1) for state in _SHARES},
         "breakpoints (log)": (0, float(np.log1p(_MAX_BREAKPOINTS))),
     }
 
 
-def features(calls: Integers, drivers: Sequence[str]) -> Floats:
+def features(calls: Integers, drivers: Sequence[str], markers: Sequence[str]) -> Floats:
     """From patients by genes of int8 calls. A feature with no measured gene is NaN."""
-    genes = [gene_table().find(driver) for driver in drivers]
+    genes = [gene_table().find(gene) for gene in (*drivers, *markers)]
     starts = range(0, max(1, len(calls)), _PATIENTS_PER_BATCH)
     with np.errstate(invalid="ignore"):
-        return np.vstack([_batch(calls[at : at + _PATIENTS_PER_BATCH], genes) for at in starts])
+        return np.vstack(
+            [_batch(calls[at : at + _PATIENTS_PER_BATCH], genes, len(drivers)) for at in starts]
+        )
 
 
-def _batch(calls: Integers, genes: Sequence[int]) -> Floats:
+def _batch(calls: Integers, genes: Sequence[int], drivers: int) -> Floats:
     measured = calls != UNMEASURED
     known = calls * measured
-    arm_means = [
-        known[:, arm].sum(axis=1, dtype=np.int16) / measured[:, arm].sum(axis=1, dtype=np.int16)
-        for arm in _arms().values()
-    ]
-    driver_calls = np.where(measured[:, genes], calls[:, genes], np.nan)
-    amplified = np.where(measured[:, genes], calls[:, genes] == 2, np.nan)
+    call_sums, altered, counted = (
+        np.column_stack([values[:, arm].sum(axis=1, dtype=np.int16) for arm in _arms().values()])
+        for values in (known, known != 0, measured)
+    )
+    gene_calls = np.where(measured[:, genes], calls[:, genes], np.nan)
+    amplified = np.where(measured[:, genes], calls[:, genes] == 2, np.nan)[:, :drivers]
     total = measured.sum(axis=1, dtype=np.int16)
     states = (known > 0, known < 0, known == 2, known == -2)
     shares = [state.sum(axis=1, dtype=np.int16) / total for state in states]
     breakpoints = np.log1p(np.minimum(_breakpoints(calls), _MAX_BREAKPOINTS))
-    return np.column_stack([*arm_means, driver_calls, amplified, *shares, breakpoints])
+    return np.column_stack(
+        [call_sums / counted, altered / counted, gene_calls, amplified, *shares, breakpoints]
+    )
 
 
 def _breakpoints(calls: Integers) -> Integers:

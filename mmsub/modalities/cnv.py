@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from mmsub.data import Texts
 from mmsub.errors import MmsubError
@@ -25,7 +25,8 @@ class Cnv(Modality):
     """Calls from -2 to 2. `details` holds each patient's int8 calls for `gene_symbols()`.
 
     Attributes:
-        genes: Driver genes, which get features of their own.
+        genes: Driver genes, which get their call and whether they are amplified as features.
+        marker_genes: Genes that get their call alone.
         min_coverage: The share of the gene table that a patient's calls must cover.
     """
 
@@ -33,16 +34,18 @@ class Cnv(Modality):
     models = ("linear", "snn", "mlp")
 
     genes: Texts = Field(default=(), max_length=2000)
+    marker_genes: Texts = Field(default=(), max_length=2000)
     min_coverage: float = Field(default=0.5, gt=0, le=1)
 
-    @field_validator("genes")
+    @field_validator("genes", "marker_genes")
     @classmethod
-    def _known_genes(cls, genes: tuple[str, ...]) -> tuple[str, ...]:
+    def _known_genes(cls, genes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         found = [gene_table().find(gene) for gene in genes]
         if unknown := [gene for gene, at in zip(genes, found, strict=True) if at == UNKNOWN_GENE]:
             raise ValueError(
                 f"Unknown genes: {', '.join(unknown)}. Use the symbols of protein-coding genes."
             )
+        found += map(gene_table().find, info.data.get("genes", ()))
         if len(set(found)) < len(found):
             raise ValueError("A gene is named twice. Remove one.")
         return genes
@@ -53,10 +56,12 @@ class Cnv(Modality):
         return list(gene_table().symbols)
 
     def feature_names(self) -> list[str]:
-        return list(_cnv_features.ranges(self.genes))
+        return list(_cnv_features.ranges(self.genes, self.marker_genes))
 
     def feature_ranges(self) -> Floats:
-        return np.array(list(_cnv_features.ranges(self.genes).values()), dtype=np.float64)
+        return np.array(
+            list(_cnv_features.ranges(self.genes, self.marker_genes).values()), dtype=np.float64
+        )
 
     def read(self, source: CnvSource, reading: "Reading") -> Inputs:
         from mmsub.modalities._cnv_calls import patient_calls
@@ -74,7 +79,7 @@ class Cnv(Modality):
             )
         for row in np.flatnonzero(~covered):
             reading.unusable(patients[row], f"under {self.min_coverage:.0%} of genes measured")
-        features = _cnv_features.features(calls, self.genes)
+        features = _cnv_features.features(calls, self.genes, self.marker_genes)
         if patients and (absent := np.flatnonzero(np.isnan(features).all(axis=0))).size:
             names = self.feature_names()
             log.warning(
