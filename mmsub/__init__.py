@@ -1,28 +1,46 @@
 """Federated multimodal cancer subtyping. Research software, not a medical device."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from mmsub._lazy import lazy_names
 from mmsub._version import __version__
 from mmsub.errors import MmsubError
 
 if TYPE_CHECKING:
+    from mmsub.checking import check
+    from mmsub.drafting import init
+    from mmsub.explanation import explain
+    from mmsub.fetching import fetch
     from mmsub.model_folder import load_model
     from mmsub.prediction import predict
+    from mmsub.slides.prepare import prepare_slides
     from mmsub.study import Study, load_study
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "Study": "study",
+            "check": "checking",
+            "explain": "explanation",
+            "fetch": "fetching",
+            "init": "drafting",
+            "load_model": "model_folder",
+            "load_study": "study",
+            "predict": "prediction",
+            "prepare_slides": "slides.prepare",
+        },
+    )
 
-# Imported on first use, so that `mmsub --help` is instant.
-_MODULES = {
-    "Study": "study",
-    "load_model": "model_folder",
-    "load_study": "study",
-    "predict": "prediction",
-}
-
-__all__ = ["MmsubError", "Study", "__version__", "load_model", "load_study", "predict"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'mmsub' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mmsub.{_MODULES[name]}"), name)
+__all__ = [
+    "MmsubError",
+    "Study",
+    "__version__",
+    "check",
+    "explain",
+    "fetch",
+    "init",
+    "load_model",
+    "load_study",
+    "predict",
+    "prepare_slides",
+]

@@ -77,7 +77,14 @@ class Study(Settings):
             for label in (name, *self.label_aliases.get(name, ())):
                 if meanings.setdefault(label.casefold(), name) != name:
                     raise ValueError(f"The label {label!r} has two meanings. Keep one.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_plugins(self) -> Self:
         self.fusion.check(self.classes)
+        if self.privacy.epsilon is not None:
+            for name, modality in self.modalities.items():
+                modality.check_for_privacy(name)
         return self
 
     @property

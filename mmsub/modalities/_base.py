@@ -52,6 +52,10 @@ class Modality(Plugin):
     def feature_ranges(self) -> Floats | None:
         """Each compact feature's lowest and highest plausible value, if the study decides them.
 
-        These are public: differential privacy scales by them.
+        These are public: differential privacy scales by them. Without them it cuts each patient's
+        features to unit length, which suits embeddings.
         """
         return None
+
+    def check_for_privacy(self, name: str) -> None:
+        """Raise `ValueError` if the settings lack something that differential privacy needs."""

@@ -50,6 +50,13 @@ class NumberTable(Modality):
         """Without `columns` there is one row, which holds for every feature."""
         return None if self.range is None else np.tile(self.range, (len(self.columns) or 1, 1))
 
+    def check_for_privacy(self, name: str) -> None:
+        if self.range is None:
+            raise ValueError(
+                f"With privacy.epsilon, modalities.{name} needs `range: [lowest, highest]`, because "
+                "the scale cannot be taken from the patients."
+            )
+
     def read(self, source: NumbersSource, reading: "Reading") -> Inputs:
         from mmsub.modalities._table_reading import read_numbers
 

@@ -25,6 +25,8 @@ def test_every_problem_is_reported_at_once_with_a_suggestion():
         ({"classes": ["a", "A"], "label_aliases": {}}, "names a class twice"),
         ({"label_aliases.LumA": ["Basal"]}, "two meanings"),
         ({"modalities.methylation": {}}, "Unknown kind 'methylation'"),
+        ({"fusion.contrasts": [["LumA", "LumC"]]}, "Unknown class 'LumC'"),
+        ({"modalities.rna": "table", "privacy.epsilon": 8}, "modalities.rna needs `range"),
         ({"classes.first": "x"}, "Set 'classes' as a whole"),
     ],
 )
