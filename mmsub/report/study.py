@@ -6,19 +6,19 @@ from typing import Any
 
 from mmsub.assessment.result import ALL_NAME, Assessment, name_of
 from mmsub.assessment.scoring import may_memorise
-from mmsub.inventory import Inventory
 from mmsub.model_folder import FusedModel
 from mmsub.report.card import MEMORISING
 from mmsub.report.page import write_page
 from mmsub.report.privacy import privacy_statement
 from mmsub.report.weights import fusion_weights, top_features
+from mmsub.types import Integers
 
 
 def write_report(
     path: Path,
     model: FusedModel,
     record: Mapping[str, Any],
-    inventory: Inventory,
+    counts: Mapping[str, Integers],
     assessment: Assessment,
     *,
     needs: Sequence[str] = (),
@@ -29,6 +29,7 @@ def write_report(
 
     Args:
         record: The content of `run.json`.
+        counts: For each modality, its patients in each class.
         needs: What a deployment would need.
         maps: From `logit_maps`.
         evaluation: The content of `metrics.json`.
@@ -41,7 +42,7 @@ def write_report(
         record=record,
         private=model.study.privacy.epsilon is not None,
         memorising=MEMORISING if may_memorise(model.study) else "",
-        counts={name: row.tolist() for name, row in inventory.modality_classes.items()},
+        counts={name: row.tolist() for name, row in counts.items()},
         figures=assessment.figures,
         fused=assessment.figures[ALL_NAME],
         own_figures=assessment.sites,

@@ -14,9 +14,17 @@ def fusion_weights(model: FusedModel) -> list[dict[str, Any]]:
     if model.study.fusion.kind != "weighted_logits":
         return []
     everything = 2 ** len(model.modalities) - 1
-    *weights, bias = model.fusion["weights"][(model.fusion["combinations"] == everything).argmax()]
+    own = (model.fusion["combinations"] == everything).argmax()
+    *weights, bias = model.fusion["weights"][own]
     shares = np.abs(weights).sum(axis=1) / np.abs(weights).sum()
     rows = [*zip(model.modalities, weights, shares, strict=True), ("bias", bias, None)]
+    contrasted = [
+        f"{name}: {' against '.join(model.study.classes[number] for number in pair)}"
+        for pair in model.fusion.meta["pairs"]
+        for name in model.modalities
+    ]
+    contrasts = zip(contrasted, model.fusion["contrasts"][own], strict=True)
+    rows += [(name, row, None) for name, row in contrasts]
     return [{"name": name, "weights": row.tolist(), "share": share} for name, row, share in rows]
 
 

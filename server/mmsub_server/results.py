@@ -16,5 +16,7 @@ def write_results(outcome: Outcome, out: Path, **for_report: Any) -> None:
     outcome.model.save(out / "model")
     save_state(out / "state", outcome.model.study, outcome.models)
     write_json(out / "run.json", outcome.record)
-    report = (outcome.model, outcome.record, outcome.training.inventory, outcome.assessment)
-    write_report(out / "report.html", *report, **for_report)
+    counts = outcome.training.inventory.modality_classes
+    write_report(
+        out / "report.html", outcome.model, outcome.record, counts, outcome.assessment, **for_report
+    )

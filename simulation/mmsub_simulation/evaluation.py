@@ -12,6 +12,7 @@ from mmsub.assessment.figures import site_accuracy, without_curves
 from mmsub.assessment.result import ALL_NAME
 from mmsub.cohort import Cohort
 from mmsub.data import DataLike
+from mmsub.federation.agreement import Roster
 from mmsub.files import check_outputs, write_csv, write_json
 from mmsub.folds import inner_folds
 from mmsub.metrics import score
@@ -113,19 +114,29 @@ def evaluate(
 def _write_report(
     path: Path, evaluation: Evaluation, first: Outcome, cohort: Cohort, tested: Tested
 ) -> None:
-    """The figures are those of all test patients, and the model is that of the first fold."""
-    figures, training = tested.figures(), first.training
+    """The counts and figures are the whole cohort's, and the model is the first fold's."""
+    figures, study = tested.figures(), first.training.study
     figures[ALL_NAME] |= evaluation.metrics["fusion"]
     called = evaluation.predictions.query("predicted != ''")
     by_site = (called.predicted == called.label).groupby(called.site)
     sites = {name: site_accuracy(right.sum(), len(right)) for name, right in by_site}
+    roster, classes = Roster(open_gates(study, cohort)[0].agreement), len(study.classes)
+    everyone = np.bincount(cohort.labels, minlength=classes)
+    whole_cohort = {
+        "sites": {name: card.modalities for name, card in roster.cards.items()},
+        "patients": dict(zip(study.classes, everyone, strict=True)),
+    }
+    counts = {
+        name: np.bincount(cohort.labels[rows], minlength=classes)
+        for name, rows in cohort.rows.items()
+    }
     write_report(
         path,
         first.model,
-        first.record,
-        training.inventory,
+        first.record | whole_cohort,
+        counts,
         replace(first.assessment, figures=figures, sites=sites),
-        needs=deployment_needs(training.study, training.roster),
+        needs=deployment_needs(study, roster),
         maps=logit_maps(tested.outputs, tested.fused, cohort.labels),
         evaluation=evaluation.metrics,
     )

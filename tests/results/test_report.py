@@ -29,7 +29,7 @@ def runs(synthetic_files, tmp_path_factory):
     study["name"] = PICTURE
     simulate(study, data, folder / "plain")
     simulate(study, data, folder / "private", overrides={"privacy.epsilon": 4})
-    evaluate(study, data, folder / "folds", folds=2, overrides={"privacy.epsilon": 4})
+    evaluate(study, data, folder / "folds", folds=2, by="site", overrides={"privacy.epsilon": 4})
     return folder
 
 
@@ -40,6 +40,7 @@ def test_a_report_says_what_its_figures_are_and_what_a_deployment_needs(runs):
     assert "out-of-fold" in plain and "trust_coordinator" in plain and "min_sites: 2" in plain
     assert "noisy" in private and "ε = 4" in private and "trust_coordinator" not in private
     assert "throwaway ledger" in folds
+    assert all(f"<th>Site {letter}</th>" in folds for letter in "BCE")
     assert not any("DEMO-" in page for page in (plain, private, folds))
     assert PICTURE not in (runs / "plain" / "model" / "MODEL_CARD.md").read_text()
 
