@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from mmsub.errors import Problems
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.steps import Steps, ask
 from mmsub.fusion import Fusion
-from mmsub.fusion._floors import held_out_by_modality
 from mmsub.networks.averaging import average, most_round_trips
 from mmsub.networks.imbalance import trained_log_prior
 from mmsub.networks.network import Batch, Batcher, Network
@@ -58,7 +58,8 @@ class NetworkFusion(Network, Fusion):
     patience: None = None
     # With epochs, one large site would train far longer than many small ones.
     local_steps: int | None = Field(default=5, ge=1, le=100_000)
-    modality_dropout: float = Field(default=0.15, ge=0, lt=1)
+    # With none, the weights for an absent modality would describe the few patients who lack it.
+    modality_dropout: float = Field(default=0.15, ge=0.05, lt=1)
 
     @model_validator(mode="after")
     def _no_candidates(self) -> Self:
@@ -69,7 +70,7 @@ class NetworkFusion(Network, Fusion):
         return self
 
     def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
-        patients_with, counts = held_out_by_modality(training), training.inventory.classes
+        patients_with, counts = _held_out_by_modality(training), training.inventory.classes
         widths = np.full(len(held_out), len(counts))
         if self.needs_representations:
             total = yield from ask(RepresentationWidths(held_out=dict(held_out)))
@@ -116,3 +117,20 @@ class NetworkFusion(Network, Fusion):
 
     def most_rounds(self) -> int:
         return 1 + most_round_trips(self)
+
+
+def _held_out_by_modality(training: Training) -> dict[str, int]:
+    """Stops if so few held-out patients have a modality that its weights would describe them."""
+    floor, problems = training.study.privacy.min_patients, Problems()
+    counts = {
+        name: training.inventory.held_out_with(1 << bit)
+        for bit, name in enumerate(training.modalities)
+    }
+    for name, count in counts.items():
+        if count < floor:
+            problems.add(
+                f"Fewer than {floor} held-out patients have {name}, too few for the "
+                f"{training.study.fusion.kind} fusion. Lower inner_folds, or use weighted_logits."
+            )
+    problems.raise_if_any()
+    return counts

@@ -1,6 +1,9 @@
 """A weighted mean of the modalities' probabilities, with one weight for each modality."""
 
+import itertools
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +13,7 @@ from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.steps import Steps, ask
 from mmsub.fusion import Fusion
 from mmsub.fusion._ensemble import log_probabilities, mixture
-from mmsub.fusion._floors import held_out_by_modality
-from mmsub.outputs import Outputs, held_out_at
+from mmsub.outputs import Outputs, combination_names, held_out_at
 from mmsub.parcel import Parcel
 from mmsub.probabilities import softmax
 from mmsub.training import Training
@@ -22,35 +24,39 @@ if TYPE_CHECKING:
     from mmsub.study import Study
 
 _MAX_ROUNDS = 30
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-5
+# About what one patient adds to the curvature in a log-weight.
+_CURVATURE = 0.05
 
 
 class EnsembleGradients(Question):
-    """The log-loss, its gradient in the log-weights, and the sum of the gradients' products."""
+    """The log-loss and its gradient in the log-weights.
+
+    Only patients with two modalities move a weight, so the floors apply to `pairs`. A modality
+    that is in none of them counts as absent.
+    """
 
     held_out: dict[str, Attached]
-    patients: int
-    patients_with: dict[str, int]
+    pairs: dict[int, int]
     fusion: Attached
 
     def scopes(self) -> list[Scope]:
-        parts = (Scope((name,), self.patients_with[name]) for name in self.held_out)
-        return [Scope((), self.patients), *parts]
+        names = tuple(self.held_out)
+        return [Scope(combination_names(pair, names), count) for pair, count in self.pairs.items()]
 
     def shapes(self, study: "Study") -> Shapes:
-        count = len(self.held_out)
-        return {"loss": (), "gradient": (count,), "information": (count, count)}
+        return {"loss": (), "gradient": (len(self.held_out),)}
 
     def answer(self, site: "Site") -> Arrays:
         held_out, log_weights = held_out_at(site, self.held_out), self.fusion["log_weights"]
-        outputs, rows = held_out.outputs, np.arange(len(held_out.labels))
+        outputs = held_out.outputs.only(reduce(or_, self.pairs))
+        used = outputs.present.sum(axis=1) > 1
+        outputs, labels, rows = outputs.take(used), held_out.labels[used], np.arange(used.sum())
         shares = softmax(np.where(outputs.present, log_weights, -np.inf))
-        credits = softmax(log_probabilities(outputs)[rows, :, held_out.labels] + log_weights)
-        gradients = shares - credits
+        credits = softmax(log_probabilities(outputs)[rows, :, labels] + log_weights)
         return {
-            "loss": -mixture(outputs, log_weights)[rows, held_out.labels].sum(),
-            "gradient": gradients.sum(axis=0),
-            "information": gradients.T @ gradients,
+            "loss": -mixture(outputs, log_weights)[rows, labels].sum(),
+            "gradient": (shares - credits).sum(axis=0),
         }
 
 
@@ -60,29 +66,35 @@ class WeightedEnsemble(Fusion):
     penalty: PositiveFloat = 1
 
     def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
-        patients_with = held_out_by_modality(training)
-        best = step = np.zeros(len(held_out))
+        """By BFGS, because second derivatives would single out every pair of modalities."""
+        bits = itertools.combinations(range(len(held_out)), 2)
+        pairs = {
+            pair: training.inventory.held_out_with(pair)
+            for pair in (1 << first | 1 << second for first, second in bits)
+            if training.may_single_out(pair)
+        }
+        best: Floats = np.zeros(len(held_out))
+        step = gradient = best
+        hessian = np.eye(len(best)) * (self.penalty + _CURVATURE * max(pairs.values(), default=0))
         lowest = np.inf
-        for _ in range(_MAX_ROUNDS):
-            trial = best - step
+        for _ in range(_MAX_ROUNDS if pairs else 0):
+            trial = best + step
+            fusion = Parcel({"log_weights": trial})
             total = yield from ask(
-                EnsembleGradients(
-                    held_out=dict(held_out),
-                    patients=training.inventory.held_out_with(0),
-                    patients_with=patients_with,
-                    fusion=Parcel({"log_weights": trial}),
-                )
+                EnsembleGradients(held_out=dict(held_out), pairs=pairs, fusion=fusion)
             )
-            loss = total["loss"] + self.penalty * trial @ trial / 2
+            loss = float(total["loss"] + self.penalty * trial @ trial / 2)
             if loss >= lowest:
                 step = step / 2
                 continue
-            best, lowest = trial, loss
-            gradient = total["gradient"] + self.penalty * best
-            step = np.linalg.solve(
-                total["information"] + self.penalty * np.eye(len(best)), gradient
-            )
-            if gradient @ step < _TOLERANCE:
+            change = total["gradient"] + self.penalty * trial - gradient
+            if change @ step > 0:
+                expected = hessian @ step
+                hessian += np.outer(change, change) / (change @ step)
+                hessian -= np.outer(expected, expected) / (expected @ step)
+            best, lowest, gradient = trial, loss, gradient + change
+            step = -np.linalg.solve(hessian, gradient)
+            if -gradient @ step < _TOLERANCE:
                 break
         return Parcel({"log_weights": best})
 

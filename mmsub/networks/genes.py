@@ -24,7 +24,7 @@ class GeneCounts(ModalityQuestion):
         return dict.fromkeys(("measured", "altered"), (len(gene_table().symbols),))
 
     def answer(self, site: "Site") -> Arrays:
-        calls = np.stack(site.inputs(self.modality).details)
+        calls = _calls(site.inputs(self.modality))
         measured = calls != UNMEASURED
         return {"measured": measured.sum(axis=0), "altered": (measured & (calls != 0)).sum(axis=0)}
 
@@ -36,8 +36,12 @@ class GeneMoments(ModalityQuestion):
         return dict.fromkeys(("sums", "squares"), self.genes["genes"].shape)
 
     def answer(self, site: "Site") -> Arrays:
-        calls = np.stack(site.inputs(self.modality).details)[:, self.genes["genes"]]
+        calls = _calls(site.inputs(self.modality))[:, self.genes["genes"]]
         return {"sums": calls.sum(axis=0), "squares": (calls * calls).sum(axis=0)}
+
+
+def _calls(inputs: Inputs) -> Integers:
+    return np.array(inputs.details, np.int8).reshape(len(inputs), len(gene_table().symbols))
 
 
 def fit_genes(modality: str, training: Training) -> Steps[Parcel]:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
+from mmsub._version import __version__
 from mmsub.cohort import Cohort
 from mmsub.files import check_format_version, replacing
 from mmsub.parcel import Parcel
@@ -17,7 +18,7 @@ class SavedSteps:
     def __init__(self, folder: Path | None, cohort: Cohort) -> None:
         self._folder = folder
         sites = list(cohort.sites or ())
-        self._data = hashlib.sha256(repr((list(cohort.patients), sites)).encode())
+        self._data = hashlib.sha256(repr((__version__, list(cohort.patients), sites)).encode())
         self._data.update(cohort.labels.tobytes())
         for name, inputs in sorted(cohort.inputs.items()):
             self._data.update(repr((name, list(inputs.patients), inputs.layout)).encode())
