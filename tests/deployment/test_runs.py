@@ -11,6 +11,7 @@ from benchmarks._consortium import (
     Consortium,
     Processes,
     free_port,
+    model_difference,
     split_data,
     wait_until,
 )
