@@ -43,7 +43,7 @@ class TrainingSettings(Settings):
     mixed_precision: bool | None = None
     private_steps: int = Field(default=60, ge=1, le=10_000)
     private_rate: float = Field(default=0.5, gt=0, le=1)
-    private_learning_rate: PositiveFloat = 5e-3
+    private_learning_rate: PositiveFloat = 1e-2
     clip: PositiveFloat = 1
     candidates: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
 
