@@ -77,7 +77,11 @@ class Backbone(Patches):
         )
 
     def batcher(self, setup: Parcel, inputs: Inputs, study: "Study", *, learning: bool) -> Batcher:
+        require_slides_extra()
         import torch
+
+        # OpenCV breaks if one thread looks for it while another is importing it.
+        import mmsub.slides.reader  # noqa: F401
 
         sides = SimpleNamespace(**{key: setup.meta["blueprint"][key] for key in ("resize", "crop")})
 

@@ -9,6 +9,7 @@ import timm
 import torch
 
 from mmsub.errors import MmsubError
+from mmsub.explanation import explain
 from mmsub.federation.site import Site
 from mmsub.metrics import score
 from mmsub.model_folder import load_model
@@ -89,7 +90,7 @@ def module_of(study, model, cohort, *, trained=True):
 )
 def test_the_encoder_and_the_head_learn_across_sites(prepared, mode):
     _, cohort, weights = prepared
-    study = backbone_study({**mode, "rounds": 8, "learning_rate": 1e-4, "head_learning_rate": 3e-3})
+    study = backbone_study({**mode, "rounds": 5, "learning_rate": 1e-4, "head_learning_rate": 3e-3})
     model = run(study, cohort).model
     assert score(cohort.labels, fused_probabilities(model, cohort), ["a", "b"])["macro_auc"] > 0.8
     tuned = module_of(study, model, cohort).encoder.network
@@ -140,6 +141,17 @@ def test_a_saved_model_predicts_without_the_pretrained_encoder(prepared, half_tu
     scores = network.patch_scores(*arguments)
     assert {own.shape for own in scores} == {(5, 2)}
     np.testing.assert_allclose(np.mean(scores, axis=1), network.logits(*arguments), atol=1e-4)
+
+
+def test_explain_finds_regions_from_the_patch_scores(prepared, half_tuned):
+    regions = explain(half_tuned[1], prepared[0], patients=["P000", "P001"]).regions
+    assert set(regions.slide) == {"P000", "P001"} and np.isfinite(regions.score).all()
+
+
+def test_an_encoder_that_its_blueprint_does_not_describe_is_refused(tmp_path):
+    folder = save_timm(tmp_path / "own", "test_resnet", 32, block_args={"attn_layer": "se"})
+    with pytest.raises(MmsubError, match="cannot be rebuilt"):
+        draw_blueprint(PatchSettings(encoder=str(folder)), None)
 
 
 def test_transformers_and_encoders_with_options_can_be_rebuilt(tmp_path):
