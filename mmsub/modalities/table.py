@@ -53,8 +53,8 @@ class NumberTable(Modality):
     def check_for_privacy(self, name: str) -> None:
         if self.range is None:
             raise ValueError(
-                f"With privacy.epsilon, modalities.{name} needs `range: [lowest, highest]`, because "
-                "the scale cannot be taken from the patients."
+                f"With privacy.epsilon, modalities.{name} needs `range: [lowest, highest]`: the "
+                "scale cannot be taken from the patients."
             )
 
     def read(self, source: NumbersSource, reading: "Reading") -> Inputs:

@@ -1,6 +1,5 @@
 """tiatoolbox's pretrained networks, rearranged to give the same outputs sooner."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +47,8 @@ class QuickNetwork:
 def trained_network(model: str, weights: Path | None) -> nn.Module:
     network, path = architecture(model), tiatoolbox_weights(model, weights)
     try:
-        if path.suffix == ".safetensors":
-            network.load_state_dict(load_file(path))
-        else:
-            # tiatoolbox publishes only .pth. This reader builds tensors and refuses all else.
-            network.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (RuntimeError, TypeError, EOFError, pickle.UnpicklingError, SafetensorError):
+        network.load_state_dict(load_file(path))
+    except (RuntimeError, SafetensorError):
         raise MmsubError(
             f"{path} does not hold just this network's weights. Download it again."
         ) from None

@@ -1,6 +1,7 @@
 """Finding pretrained weights, in a folder or on the Hugging Face Hub, without importing torch."""
 
 import hashlib
+import shlex
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,11 @@ PAPER_ENCODERS = {
 TIATOOLBOX_MODELS = {"hovernet": "hovernet_fast-pannuke", "bcss": "fcn_resnet50_unet-bcss"}
 _TIATOOLBOX_REPOSITORY = "TIACentre/TIAToolbox_pretrained_weights"
 _ENCODER_FILES = ("config.json", "preprocessor_config.json", "model*.safetensors*")
+_CONVERSION = (
+    "import sys, torch; from safetensors.torch import save_file; "
+    'state = torch.load(sys.argv[1], map_location="cpu", weights_only=True); '
+    "save_file({name: tensor.contiguous() for name, tensor in state.items()}, sys.argv[2])"
+)
 
 
 def encoder_folder(encoder: str, folder: Path | None = None) -> Path:
@@ -35,13 +41,22 @@ def encoder_folder(encoder: str, folder: Path | None = None) -> Path:
 
 
 def tiatoolbox_weights(model: str, folder: Path | None = None) -> Path:
-    """The file of `hovernet` or `bcss`."""
+    """The safetensors file of `hovernet` or `bcss`.
+
+    tiatoolbox publishes pickles, which mmsub never opens. The user converts each one, once.
+    """
     name = TIATOOLBOX_MODELS[model]
     folder = folder or _download(_TIATOOLBOX_REPOSITORY, (f"{name}.pth",), needs=f"{name}.pth")
-    for path in (folder / f"{name}.safetensors", folder / f"{name}.pth"):
-        if path.is_file():
-            return path
-    raise MmsubError(f"{folder} has no {name}.pth. Copy it from {_TIATOOLBOX_REPOSITORY}.")
+    converted, published = folder / f"{name}.safetensors", folder / f"{name}.pth"
+    if converted.is_file():
+        return converted
+    if not published.is_file():
+        raise MmsubError(f"{folder} has no {name}.pth. Copy it from {_TIATOOLBOX_REPOSITORY}.")
+    command = shlex.join(["python", "-c", _CONVERSION, str(published), str(converted)])
+    raise MmsubError(
+        f"{published} is a pickle, and mmsub opens none. If you trust it, convert it once with "
+        f"this command, and start again:\n{command}"
+    )
 
 
 def weights_digest(settings: SlideSettings, folder: Path | None) -> str:

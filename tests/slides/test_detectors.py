@@ -1,4 +1,6 @@
-import pickle
+import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -34,9 +36,13 @@ def tissue(tmp_path_factory):
 def weights(tmp_path_factory, tissue):
     folder = tmp_path_factory.mktemp("weights")
     seed_weights("hovernet", folder, tissue[:256, :256])
-    # In the form that tiatoolbox publishes.
+    # In the form that tiatoolbox publishes, converted with the command that the error gives.
     unet = seed_weights("bcss", tmp_path_factory.mktemp("unused"), tissue[:256, :256])
     torch.save(unet.state_dict(), folder / "fcn_resnet50_unet-bcss.pth")
+    with pytest.raises(MmsubError, match="is a pickle") as refusal:
+        BcssSegmenter(folder, "cpu")
+    _, *conversion = shlex.split(str(refusal.value).splitlines()[-1])
+    subprocess.run([sys.executable, *conversion], check=True)
     return folder
 
 
@@ -127,8 +133,8 @@ def test_both_networks_turn_a_slide_into_a_graph(tmp_path, tissue, weights):
     assert graph.patch_features[:, :5].sum() > 0
 
 
-def test_weights_that_are_not_just_tensors_are_refused(tmp_path):
-    (tmp_path / "fcn_resnet50_unet-bcss.pth").write_bytes(pickle.dumps(tmp_path, protocol=2))
+def test_damaged_weights_are_refused(tmp_path):
+    (tmp_path / "fcn_resnet50_unet-bcss.safetensors").write_bytes(b"cut off")
     with pytest.raises(MmsubError, match="does not hold just"):
         BcssSegmenter(tmp_path, "cpu")
 
