@@ -12,7 +12,8 @@ from flwr.serverapp import Grid, ServerApp
 
 SITES = 3
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 def _content(values: np.ndarray) -> RecordDict:
