@@ -18,6 +18,8 @@ _INVENTORY_SHARE = 0.03
 _FUSION_SHARE = 0.4
 # The inventory, calibration and evaluation, and the delivery of the model.
 _OTHER_ROUNDS = 16
+# All that five modalities have.
+_MOST_COMBINATIONS = 31
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Training:
     def modalities(self) -> tuple[str, ...]:
         """Those that are trained: the study's, less optional ones that nobody holds."""
         return tuple(self.inventory.layouts)
+
+    def own_combinations(self) -> list[int]:
+        """Those that get totals of their own: single modalities first, then the commonest."""
+        counts = self.inventory.held_out_combinations
+        ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
+        return sorted([n for n in ranked if self.may_single_out(n)][:_MOST_COMBINATIONS])
 
     def may_single_out(self, combination: int) -> bool:
         """Whether the floors allow totals over the held-out patients with these modalities."""

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from mmsub.federation.site import Site
     from mmsub.study import Study
 
-_MOST_COMBINATIONS = 31
 # A fusion that averages probabilities can give the logarithm of zero.
 _LOWEST_LOGIT = -50
 
@@ -31,11 +30,8 @@ class Scored(NamedTuple):
 
 
 def assessed_combinations(training: Training) -> tuple[int, ...]:
-    """`ALL`, then single modalities and the commonest combinations, where the floors allow."""
-    counts = training.inventory.held_out_combinations
-    ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
-    allowed = [number for number in ranked if training.may_single_out(number)]
-    return (ALL, *sorted(allowed[:_MOST_COMBINATIONS], key=lambda n: (n.bit_count(), n)))
+    """`ALL`, then the combinations with totals of their own, from the smallest."""
+    return (ALL, *sorted(training.own_combinations(), key=int.bit_count))
 
 
 def may_memorise(study: "Study") -> bool:

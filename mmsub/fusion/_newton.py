@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from mmsub.study import Study
 
 MAX_ROUNDS = 40
-# Past five modalities, only the single ones and the commonest combinations get their own weights.
-_MOST_COMBINATIONS = 31
 # Newton's method converges quadratically, so the step after this decrement is as good as exact.
 _TOLERANCE = 1e-2
 
@@ -83,7 +81,7 @@ def fit_exactly(
     shrink: float,
 ) -> Steps[Parcel]:
     """The shared weights are pulled to their start, and each combination's to the shared ones."""
-    combinations = (SHARED, *_own_combinations(training))
+    combinations = (SHARED, *training.own_combinations())
     patients = tuple(training.inventory.held_out_with(number) for number in combinations)
     start = starting_weights(training, SHARED, bias=bias, pairs=pairs)
     ridge = np.array([penalty] + [shrink] * (len(combinations) - 1))[:, None]
@@ -129,9 +127,3 @@ def fit_exactly(
                 {"pairs": pairs},
             )
     raise MmsubError(f"The fusion did not converge in {MAX_ROUNDS} rounds. Raise fusion.penalty.")
-
-
-def _own_combinations(training: Training) -> list[int]:
-    counts = training.inventory.held_out_combinations
-    ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
-    return sorted([n for n in ranked if training.may_single_out(n)][:_MOST_COMBINATIONS])

@@ -18,6 +18,8 @@ from mmsub.slides.watershed import WatershedDetector
 from mmsub.types import Array, Floats, Integers, Mask
 
 COARSEST_MICRONS_PER_PIXEL = 1.1
+# Specks of ink and dust pass for a few nuclei.
+_FEWEST_NUCLEI = 10
 
 
 class Graphing:
@@ -50,11 +52,12 @@ class Graphing:
         nuclei = self._find_nuclei(survey, scratch / "nuclei", threads)
         accepted = (survey.shares() > self.settings.min_tissue) & ~survey.damaged
         nuclei = nuclei[_at(accepted, nuclei, self.settings.patch_microns)]
-        if not len(nuclei):
+        if len(nuclei) < _FEWEST_NUCLEI:
             if survey.damaged.any():
                 raise survey.no_tissue()
             raise MmsubError(
-                "The slide shows no nuclei, perhaps only pen ink. Check its stain, focus and µm/px."
+                "The slide shows no nuclei or very few, perhaps only pen ink. Check its stain, "
+                "focus and µm/px."
             )
         graph = graph_from_nuclei(dict(zip(NUCLEUS_COLUMNS, nuclei.T, strict=True)), self.settings)
         scale, layout = survey.slide.microns_per_pixel, graph.layout | {"weights": digest}

@@ -23,8 +23,9 @@ from mmsub.report.privacy import deployment_needs
 from mmsub.report.projection import logit_maps
 from mmsub.report.study import write_report
 from mmsub.study import StudyLike, load_study
-from mmsub_server.stages import Outcome, train
-from mmsub_simulation.hospitals import POOLED, federate, open_gates
+from mmsub_server.stages import Outcome
+from mmsub_simulation.fold_training import train_folds
+from mmsub_simulation.hospitals import POOLED
 from mmsub_simulation.outer_folds import FoldsBy, outer_folds
 from mmsub_simulation.site_reports import SITES, write_site_reports
 from mmsub_simulation.tested import Tested
@@ -64,8 +65,7 @@ def evaluate(
     fold_of = outer_folds(cohort, folds=folds, by=by, seed=study.seed)
     tested, tables, first = Tested(study, cohort), [], None
     with progress("Evaluating folds", int(fold_of.max()) + 1) as advance:
-        for fold in range(fold_of.max() + 1):
-            outcome = federate(open_gates(study, cohort.select(fold_of != fold)), train)
+        for fold, outcome in enumerate(train_folds(study, cohort, fold_of)):
             rows, patients = np.flatnonzero(fold_of == fold), cohort.select(fold_of == fold)
             outputs = outcome.model.outputs(patients)
             tested.add(outcome, rows, outputs)
