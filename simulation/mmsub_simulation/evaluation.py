@@ -25,7 +25,7 @@ from mmsub.report.study import write_report
 from mmsub.study import StudyLike, load_study
 from mmsub_server.stages import Outcome
 from mmsub_simulation.fold_training import train_folds
-from mmsub_simulation.hospitals import POOLED
+from mmsub_simulation.hospitals import POOLED, open_gates
 from mmsub_simulation.outer_folds import FoldsBy, outer_folds
 from mmsub_simulation.site_reports import SITES, write_site_reports
 from mmsub_simulation.tested import Tested
