@@ -123,7 +123,7 @@ def test_the_clean_up_is_the_papers():
 
 
 def test_both_networks_turn_a_slide_into_a_graph(tmp_path, tissue, weights):
-    tifffile.imwrite(tmp_path / "crop.tif", tissue[:200, :200])
+    tifffile.imwrite(tmp_path / "crop.tif", tissue[:280, :280])
     settings = GraphSettings(tissue="bcss", detector="hovernet")
     graphing = Graphing(settings, weights, "cpu")
     graphing.segmenter.core, graphing.segmenter.margin = 256, 64
