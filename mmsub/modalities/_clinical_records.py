@@ -9,11 +9,14 @@ from mmsub.modalities._clinical_fields import ClinicalField, ClinicalSource, Sit
 from mmsub.modalities._clinical_values import ValueReader
 from mmsub.progress import log
 from mmsub.readers.reading import Reading
-from mmsub.readers.records import Records
-from mmsub.readers.spelling import heading_key, some
+from mmsub.readers.records import Column, Records
+from mmsub.readers.spelling import clean, heading_key, some
+from mmsub.readers.tables import ID_HEADINGS
 from mmsub.settings import unknown_name
 
 _REMARK = re.compile(r"\s*[(\[].*|[ _.]+(in[ _.]+)?(days|weeks|months|years|yrs)$", re.IGNORECASE)
+# "Oestrogen" is abbreviated as "estrogen" is, and "Patient age" is about age.
+_WORD = re.compile(r"(?:patient(?:'s)?[\W_]+)?(?:o(?=e))?([^\W_]+)")
 
 
 def read_records(
@@ -56,7 +59,11 @@ def read_records(
         )
     if absent:
         unused = [heading for heading in tables.headings if heading not in used]
-        _report_absent(absent, unused, source, tables.origin, reading)
+        candidates = {
+            name: _candidate(name, fields[name], known, unused, tables)
+            for name, known in absent.items()
+        }
+        _report_absent(absent, candidates, unused, source, tables.origin, reading)
     return records
 
 
@@ -70,16 +77,16 @@ def _headings(name: str, field: ClinicalField, site: SiteField) -> list[str]:
 
 def _report_absent(
     absent: Mapping[str, Sequence[str]],
+    candidates: Mapping[str, str | None],
     unused: Sequence[str],
     source: ClinicalSource,
     origin: str,
     reading: Reading,
 ) -> None:
-    """A new patient's table may lack fields, but a misspelt heading must not pass for that."""
+    """A new patient's table may lack fields, but an unknown heading must not pass for that."""
     under = f"under modalities.{reading.name} in the data file"
     lacking = []
-    for name, known in absent.items():
-        similar = next((h for h in unused if any(_resembles(h, own) for own in known)), None)
+    for name, similar in candidates.items():
         if similar is None:
             lacking.append(name)
         else:
@@ -96,9 +103,53 @@ def _report_absent(
             f"add there: `not_recorded: [{', '.join([*source.not_recorded, *lacking])}]`"
         )
     elif lacking:
+        own_columns = ("", *ID_HEADINGS, heading_key(source.id_column or ""))
+        ignored = [heading for heading in unused if heading_key(heading) not in own_columns]
         log.warning(
-            "%s has no column for %s. Predicting from the other fields.", origin, ", ".join(lacking)
+            "%s has no column for %s. Predicting from the other fields.%s",
+            origin,
+            ", ".join(lacking),
+            f" Not used: {some(ignored, 8)}." if ignored else "",
         )
+
+
+def _candidate(
+    name: str, field: ClinicalField, known: Sequence[str], unused: Sequence[str], tables: Records
+) -> str | None:
+    """An unused heading that may be this field's: misspelt, or related and with fitting values."""
+    for heading in unused:
+        if any(_resembles(heading, own) for own in known) or (
+            any(_is_related(heading, own) for own in known)
+            and _values_fit(name, field, tables.find([heading]))
+        ):
+            return heading
+    return None
+
+
+def _is_related(heading: str, known: str) -> bool:
+    """True if both start with one word, as "ER IHC" and "ER status", or one spells it out."""
+    one, other = _words(heading), _words(known)
+    return bool(one and other) and (
+        one[0] == other[0] or _spells_out(one, other[0]) or _spells_out(other, one[0])
+    )
+
+
+def _words(heading: str) -> list[str]:
+    """A name such as HER-2 is one word."""
+    return _WORD.findall(re.sub(r"-(?=\d)", "", clean(heading).casefold()))
+
+
+def _spells_out(words: Sequence[str], abbreviation: str) -> bool:
+    return len(abbreviation) > 1 and "".join(word[0] for word in words).startswith(abbreviation)
+
+
+def _values_fit(name: str, field: ClinicalField, columns: Sequence[Column]) -> bool:
+    try:
+        read_value = ValueReader(name, field, SiteField(), columns, None)
+        values = {read_value(cell) for column in columns for cell in set(column.cells())}
+    except (MmsubError, ValueError):
+        return False
+    return bool(values - {None})
 
 
 def _resembles(heading: str, known: str) -> bool:

@@ -43,7 +43,28 @@ def test_prediction_names_the_absent_fields(read, monkeypatch):
     monkeypatch.setattr("mmsub.progress.log.warning", lambda *parts: warnings.append(parts))
     cohort = read("clinical", "id,age,stage\nP1,50,II\n")
     assert cohort.inputs["clinical"].details == [{"age": 50}]
-    assert warnings[0][-1] == "er_status, grade"
+    assert warnings[0][-2:] == ("er_status, grade", " Not used: 'stage'.")
+
+
+@pytest.mark.parametrize(
+    ("heading", "value"),
+    [
+        ("Estrogen receptor", "Negative"),
+        ("Oestrogen receptor status", "negative"),
+        ("ER_IHC", "Positive"),
+        ("Patient age", "61"),
+        ("Age at surgery", "61"),
+    ],
+)
+def test_prediction_refuses_to_ignore_a_field_under_another_name(refusal, heading, value):
+    assert f"but has {heading!r}" in refusal("clinical", f"id,grade,{heading}\nP1,G1,{value}\n")
+
+
+@pytest.mark.parametrize(
+    ("heading", "value"), [("Margin", "Negative"), ("ER antibody", "SP1"), ("ER IHC", "")]
+)
+def test_prediction_ignores_other_columns(read, heading, value):
+    assert len(read("clinical", f"id,grade,{heading}\nP1,G1,{value}\n")) == 1
 
 
 @pytest.mark.parametrize("heading", ["ER stauts", "er_statu", "Age (days)", "age_in_months"])
@@ -100,3 +121,9 @@ def test_the_shipped_study_survives_being_stored():
     names = clinical.feature_names()
     assert clinical.feature_ranges().shape == (len(names), 2)
     assert names[clinical.field_columns()["age"]] == ["age"]
+
+
+def test_a_hyphen_does_not_hide_a_field(refusal):
+    section = load_study("tcga_brca").modalities["clinical"].model_dump(mode="json")
+    message = refusal("clinical", "id,ER,HER-2 IHC\nP1,neg,pos\n", section=section)
+    assert "her2_status, but has 'HER-2 IHC'" in message
