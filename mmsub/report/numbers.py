@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 UNDEFINED = "n/a"
+TOO_NOISY = "too noisy"
 
 
 def percent(value: float | None) -> str:
@@ -18,7 +19,16 @@ def size(count: float) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
+def auc(found: Mapping[str, Any], label: str | None = None) -> str:
+    """A class's AUC, or their mean. One that noise pushed past 1 must not read as perfect."""
+    is_noisy = found["log_loss"] is None and "auc" in found
+    if is_noisy and any(v in (0, 1) for name, v in found["auc"].items() if label in (None, name)):
+        return TOO_NOISY
+    return decimal(found["macro_auc"] if label is None else found["auc"][label])
+
+
 def with_interval(found: Mapping[str, Any], name: str, write: Callable[[float], str]) -> str:
     if found[name] is None:
         return UNDEFINED
-    return f"{write(found[name])} ({' to '.join(map(write, found['intervals'][name]))})"
+    value = auc(found) if name == "macro_auc" else write(found[name])
+    return f"{value} ({' to '.join(map(write, found['intervals'][name]))})"

@@ -32,6 +32,7 @@ def _environment() -> Environment:
     environment.filters.update(
         percent=numbers.percent,
         decimal=numbers.decimal,
+        auc=numbers.auc,
         size=numbers.size,
         colour=lambda number: _COLOURS[number % len(_COLOURS)],
     )

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from mmsub.report.numbers import auc, decimal, with_interval
 from mmsub_simulation.evaluation import evaluate
 from mmsub_simulation.simulation import simulate
 
@@ -43,6 +44,14 @@ def test_a_report_says_what_its_figures_are_and_what_a_deployment_needs(runs):
     assert all(f"<th>Site {letter}</th>" in folds for letter in "BCE")
     assert not any("DEMO-" in page for page in (plain, private, folds))
     assert PICTURE not in (runs / "plain" / "model" / "MODEL_CARD.md").read_text()
+
+
+def test_an_auc_that_noise_pushed_to_one_is_not_shown_as_perfect():
+    found = {"macro_auc": 0.9, "auc": {"a": 1.0, "b": 0.8}, "intervals": {"macro_auc": [0.4, 1]}}
+    noisy, exact = found | {"log_loss": None}, found | {"log_loss": 0.5}
+    assert [auc(noisy, "a"), auc(noisy, "b"), auc(exact, "a")] == ["too noisy", "0.800", "1.000"]
+    assert with_interval(noisy, "macro_auc", decimal) == "too noisy (0.400 to 1.000)"
+    assert with_interval(exact, "macro_auc", decimal) == "0.900 (0.400 to 1.000)"
 
 
 def test_in_a_browser_names_stay_text_and_nothing_is_fetched(runs):
