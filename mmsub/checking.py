@@ -83,6 +83,11 @@ def check(
         for name, modality in study.modalities.items()
         if name not in data.modalities and data.labels and not modality.optional
     ]
+    notes += [
+        f"{name}: no patient is usable. If some should be, check its paths in the data file."
+        for name, inputs in found.cohort.inputs.items()
+        if not len(inputs)
+    ]
     return CheckReport(
         problems=list(dict.fromkeys(found.problems.found)),
         notes=notes,

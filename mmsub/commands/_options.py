@@ -1,15 +1,22 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mmsub.errors import MmsubError
 
+if TYPE_CHECKING:
+    from mmsub.study import StudyLike
+
 StudyArgument = Annotated[
     Path,
     typer.Argument(metavar="STUDY", help="A study file, or a shipped one by name: tcga_brca."),
+]
+StudyOrModelArgument = Annotated[
+    Path,
+    typer.Argument(metavar="STUDY", help="A study file, a shipped study's name or a model folder."),
 ]
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
 DataOption = Annotated[Path, typer.Option("--data", help="A data file: where your files are.")]
@@ -19,6 +26,15 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a study key. Can be repeated."),
 ]
+
+
+def study_in(path: Path) -> "StudyLike":
+    """Whoever is given only a model still has to check files and prepare slides for it."""
+    if not any((folder / "model.json").is_file() for folder in (path, path / "model")):
+        return path
+    from mmsub.model_folder import load_model
+
+    return load_model(path).study
 
 
 def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:

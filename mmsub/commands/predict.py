@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from mmsub.commands._options import DataOption, ModelArgument, OverwriteOption
+from mmsub.errors import MmsubError
+
+_OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".tsv", ".json")
 
 
 def register(app: typer.Typer) -> None:
@@ -20,6 +23,9 @@ def register(app: typer.Typer) -> None:
         from mmsub import prediction
         from mmsub.files import check_outputs, write_csv
 
+        if out.is_dir() or out.suffix.lower() in _OTHER_FORMATS:
+            example = out / "predictions.csv" if out.is_dir() else out.with_suffix(".csv")
+            raise MmsubError(f"predict writes one CSV file. Give --out a name such as {example}.")
         check_outputs([out], overwrite=overwrite)
         table = prediction.predict(model, data)
         write_csv(out, table)

@@ -4,7 +4,13 @@ from typing import Annotated
 
 import typer
 
-from mmsub.commands._options import DataOption, SetOption, StudyArgument, parse_overrides
+from mmsub.commands._options import (
+    DataOption,
+    SetOption,
+    StudyOrModelArgument,
+    parse_overrides,
+    study_in,
+)
 from mmsub.errors import MmsubError
 
 _FAILURES_SHOWN = 20
@@ -15,7 +21,7 @@ def register(app: typer.Typer) -> None:
 
 
 def slides(
-    study: StudyArgument,
+    study: StudyOrModelArgument,
     data: DataOption,
     workers: Annotated[
         int | None, typer.Option(min=1, max=256, help="How many local processes to use.")
@@ -29,7 +35,9 @@ def slides(
     from mmsub.slides.prepare import prepare_slides
 
     overrides = parse_overrides(assignments)
-    table = prepare_slides(study, data, workers=workers, scheduler=scheduler, overrides=overrides)
+    table = prepare_slides(
+        study_in(study), data, workers=workers, scheduler=scheduler, overrides=overrides
+    )
     for modality, rows in table.groupby("modality", sort=False):
         counts = (f"{count} {status}" for status, count in rows.status.value_counts().items())
         typer.echo(f"{modality}: {', '.join(counts)}")

@@ -70,7 +70,9 @@ def init(
     """
     out = Path(out)
     study_path, data_path = draft_paths(out, overwrite=overwrite)
-    paths = [tables] if isinstance(tables, str | Path) else list(tables)
+    paths = [tables] if isinstance(tables, str | Path | pd.DataFrame) else list(tables)
+    if not all(isinstance(path, str | Path) for path in paths):
+        raise MmsubError("A data file can name only files. Save each table, and give its path.")
     options = _given(sheet=sheet, id_column=id_column, decimal=decimal)
     source = validate(RecordsSource, {"path": paths, **options}, origin="init")
     records = Records(source, Reading("clinical"), [label])

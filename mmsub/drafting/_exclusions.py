@@ -59,6 +59,8 @@ def reason_in_values(
 ) -> str | None:
     """`values` and, if they are numbers, `numbers` hold the labelled patients who have one."""
     counts = Counter(map(value_key, values.values()))
+    if not values:
+        return "empty"
     if len(values) < max(2, _MIN_SHARE_FILLED * len(labels)):
         return f"filled in for only {len(values):,} of {len(labels):,} patients"
     if len(values) - max(counts.values()) < max(1, _MIN_SHARE_DIFFERENT * len(values)):

@@ -57,8 +57,8 @@ def _choose_sheet(sheets: list[Any], name: str | None, path: Path) -> Any:
     if len(found) != 1:
         cause = "has several sheets" if name is None else f"has no sheet {name!r}"
         raise MmsubError(
-            f"{path} {cause}. Add `sheet:` to the data file, with one of "
-            f"{some((s.title for s in sheets), 20)}."
+            f"{path} {cause}. Add `sheet:` to the data file, or --sheet to `mmsub init`, with one "
+            f"of {some((s.title for s in sheets), 20)}."
         )
     return found[0]
 

@@ -37,8 +37,8 @@ def read_labels(
             return meanings.get(value_key(cell))
         raise ValueError(
             f"Unknown label {cell!r}. The classes are {some(study.classes, 20)}. Map it under "
-            f"`labels:` in the data file, as `values: {{{cell!r}: {study.classes[0]}}}`, or to "
-            "null to leave those patients out."
+            f"`labels:` in the data file, as `values: {{{cell!r}: CLASS}}`, or to null to leave "
+            "those patients out."
         )
 
     records = Records(source, reading, [source.column])

@@ -66,6 +66,11 @@ def test_nothing_is_overwritten_unasked(table, tmp_path):
     assert (tmp_path / "data.yaml").read_text() == "mine"
 
 
+def test_a_dataframe_is_refused(table, tmp_path):
+    with pytest.raises(MmsubError, match="Save each table"):
+        init(pd.read_csv(table, sep=";"), label="Diagnosis", out=tmp_path)
+
+
 def test_the_commands(table, tmp_path):
     def run(*arguments):
         return CliRunner().invoke(build_app(), list(map(str, arguments)))

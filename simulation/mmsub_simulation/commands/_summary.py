@@ -11,11 +11,21 @@ AloneOption = Annotated[
 
 
 def training_summary(record: dict[str, Any], out: Path) -> str:
-    return (
-        f"Trained {', '.join(record['modalities'])} on {sum(record['patients'].values())} patients "
-        f"at {len(record['sites'])} sites, in {record['rounds']} round trips.\n"
-        f"Model: {out / 'model'}\n{reports_summary(out)}"
-    )
+    kept = [name for name, modality in record["modalities"].items() if modality["reused"]]
+    trained = [name for name in record["modalities"] if name not in kept]
+    epsilon, sites = record["privacy"]["epsilon"], len(record["sites"])
+    lines = [
+        f"Trained {', '.join(trained) or 'the fusion'} on {'' if epsilon is None else 'about '}"
+        f"{sum(record['patients'].values())} patients at {sites} site{'' if sites == 1 else 's'}, "
+        f"in {record['rounds']} round trips."
+    ]
+    if kept:
+        lines.append(f"Kept from the earlier run: {', '.join(kept)}.")
+    if record["left_out"]:
+        lines.append(f"Left out, because no site holds it: {', '.join(record['left_out'])}.")
+    if epsilon is not None:
+        lines.append(f"Differential privacy, with epsilon {epsilon:g}, makes the counts noisy.")
+    return "\n".join([*lines, f"Model: {out / 'model'}", reports_summary(out)])
 
 
 def reports_summary(out: Path) -> str:
