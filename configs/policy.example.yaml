@@ -1,10 +1,12 @@
 # A site's policy. The site enforces it itself, whatever a study asks for. These are the defaults.
 
-# Which modalities and clinical fields a study may use. null allows all that the data file names.
+# Which modalities a study may use, and which columns of clinical and other tables: each field's
+# name and every heading that the study gives it. null allows all that the data file names.
 modalities: null
 fields: null
 
-# The fewest sites and patients that a total with this site's data in it may cover.
+# The fewest sites and patients that a total with this site's data in it may cover. Without
+# noise, each class needs that many patients too.
 min_sites: 3
 min_patients: 10
 

@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from typing import Annotated
 
 import typer
+import typer.core
 
 import mmsub.commands
 from mmsub._version import __version__
@@ -16,6 +17,8 @@ from mmsub.errors import MmsubError
 
 def build_app() -> typer.Typer:
     """Call `register(app)` of every public module in the packages of commands."""
+    # Plain help is quicker, and typer would still escape its brackets for rich.
+    typer.core.HAS_RICH = False
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,

@@ -32,7 +32,8 @@ class Plugin(Settings):
         installed = entry_points(group=cls.group)
         if kind in installed.names:
             return installed[kind].load()
-        raise ValueError(unknown_name("kind", kind, sorted({*built_in, *installed.names})))
+        problem = unknown_name("kind", kind, sorted({*built_in, *installed.names}))
+        raise ValueError(f"{problem} Or install the plug-in that provides it.")
 
     @classmethod
     def from_section(cls, section: Any, *, default_kind: str) -> Self:

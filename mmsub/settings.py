@@ -38,7 +38,7 @@ SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 def unknown_name(what: str, name: str, known: list[str]) -> str:
     """Say that `name` is unknown, and suggest the nearest known one or list them all."""
-    nearest = difflib.get_close_matches(name, known, n=1)
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of: {', '.join(known)}."
     return f"Unknown {what} {name!r}. {remedy}"
 

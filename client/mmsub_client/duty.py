@@ -1,6 +1,5 @@
 """A hospital's part in the run that it approved, whichever node carries the messages."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from mmsub.federation.wire import Frames
 from mmsub_client.gate import Gate
 from mmsub_client.hospital import Hospital
 from mmsub_client.inbox import read_header
-from mmsub_client.logbook import DiskLogbook
+from mmsub_client.logbook import DiskLogbook, forget_answers
 
 
 class SiteGate(Gate):
@@ -55,10 +54,7 @@ def finish(hospital: Hospital, fingerprint: bytes) -> None:
     if fingerprint != agreement.fingerprint.encode():
         return
     if (results_folder(hospital.folder, agreement) / "model").is_dir():
-        for answers in (hospital.logbook_folder / "answers").glob(
-            f"{agreement.fingerprint[:32]}-*"
-        ):
-            shutil.rmtree(answers)
+        forget_answers(hospital.logbook_folder, agreement.fingerprint)
     end_mark(hospital, agreement).parent.mkdir(exist_ok=True)
     end_mark(hospital, agreement).touch()
 

@@ -113,6 +113,9 @@ class Gate:
                 sites=header.sites,
                 data=self._data_digest,
             )
+        # A skipped round would count as answered, and its stored answer could leave uncharged.
+        if header.number > run.rounds:
+            raise Refusal(Code.BEYOND_STUDY, "The coordinator skipped a round.")
         rules.check_budget(study, self.policy, ledger, run)
         if list(self._roster.cards) != run.sites:
             self._roster = Roster(self.agreement, run.sites)
@@ -146,7 +149,8 @@ class Gate:
         privacy = self.site.study.privacy
         if isinstance(question, PatientSum) and question.noise:
             alone = self.policy.add_whole_noise or not privacy.masks
-            total = clipped_sum(question, question.noise, self.site)
+            isolate = not self.policy.trust_coordinator
+            total = clipped_sum(question, question.noise, self.site, isolate=isolate)
             total += noise_share(
                 len(total),
                 deviation=question.noise.multiplier * question.sensitivity(),

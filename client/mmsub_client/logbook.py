@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import io
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -86,6 +87,12 @@ class DiskLogbook(Logbook):
         sites = hashlib.sha256(repr(run.sites).encode()).hexdigest()
         name = f"{run.agreement[:32]}-{sites[:32]}"
         return self._folder / "answers" / name / f"{number}.v{FORMAT_VERSION}"
+
+
+def forget_answers(folder: Path, agreement: str) -> None:
+    """The ledger still counts those rounds, so they are refused and never answered anew."""
+    for answers in (folder / "answers").glob(f"{agreement[:32]}-*"):
+        shutil.rmtree(answers)
 
 
 def read_ledger(folder: Path) -> Ledger:

@@ -43,10 +43,12 @@ def _data(agreement: Agreement, site: str) -> list[str]:
     roster, points = Roster(agreement), ["Each patient's class."]
     for name, modality in agreement.study.modalities.items():
         if name in agreement.sites[site].modalities:
-            fields = ", ".join(getattr(modality, "fields", ()))
+            columns = modality.columns_read()
+            read = "any column of its table" if columns is None else ", ".join(columns)
             points.append(
-                f"{name}{f' ({fields})' if fields else ''}, for a model of the kind "
-                f"{modality.model.kind}. Sites that hold it: {len(roster.holders((name,)))}."
+                f"{name}, of the kind {modality.kind}{f' (reads {read})' if read else ''}, for a "
+                f"model of the kind {modality.model.kind}. "
+                f"Sites that hold it: {len(roster.holders((name,)))}."
             )
     return points
 

@@ -19,6 +19,7 @@ class SiteCard(Settings):
         mask_key: Its X25519 public key, in hex.
         node_key: Its public key for Flower's node authentication. A simulated site has none.
         min_sites: The fewest sites that a total must cover for this site to contribute.
+        min_patients: The same for patients, also of any one class.
         may_be_left_behind: Whether the others may go on without it after it has contributed.
         shares_own_metrics: Whether it lets its own figures be seen apart from the others'.
     """
@@ -27,6 +28,7 @@ class SiteCard(Settings):
     mask_key: str = Field(pattern=r"^[0-9a-f]{64}$")
     node_key: str = ""
     min_sites: int = Field(ge=1)
+    min_patients: int = Field(default=1, ge=1)
     may_be_left_behind: bool = False
     shares_own_metrics: bool = False
 

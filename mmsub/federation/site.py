@@ -33,6 +33,7 @@ class Site:
         self.study = study
         self.cohort = cohort
         self.folder = folder
+        self._of_patient: dict[int, Site] = {}
         self._this_round: dict[Hashable, Any] = {}
         self._last_round: dict[Hashable, Any] = {}
 
@@ -54,6 +55,13 @@ class Site:
     def folds_of(self, modality: str) -> Integers:
         return self.folds[self.cohort.rows[modality]]
 
+    def of_patient(self, row: int) -> "Site":
+        """A site that holds this one patient and nothing else."""
+        if row not in self._of_patient:
+            alone = self.cohort.select(np.arange(len(self.cohort)) == row)
+            self._of_patient[row] = Site(self.name, self.study, alone)
+        return self._of_patient[row]
+
     def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Keep a value for as long as every round asks for it. A restart forgets it."""
         if key not in self._this_round:
@@ -62,3 +70,5 @@ class Site:
 
     def end_round(self) -> None:
         self._last_round, self._this_round = self._this_round, {}
+        for site in self._of_patient.values():
+            site.end_round()

@@ -32,6 +32,8 @@ class FusionGradients(Question):
     pairs: Pairs
     combinations: tuple[int, ...]
     patients: tuple[int, ...]
+    # Pairs of modalities that so few patients have that their products would describe those few.
+    withheld: Pairs
     fusion: Attached
 
     def scopes(self) -> list[Scope]:
@@ -53,7 +55,8 @@ class FusionGradients(Question):
         # The shared weights see all that a patient has, and every combination sees the bias.
         modalities = len(self.held_out)
         sees = np.where(combinations == SHARED, -1, combinations | 1 << modalities)
-        seen = combination_members(sees, modalities + 1)[:, row_owners(modalities, self.pairs)]
+        owners = row_owners(modalities, self.pairs)
+        seen = combination_members(sees, modalities + 1)[:, owners]
         values = values * seen[:, None, :, None]
 
         log_probabilities = log_softmax(np.einsum("knrc,krc->knc", values, weights))
@@ -62,12 +65,17 @@ class FusionGradients(Question):
         expected = (values * probabilities[:, :, None]).reshape(count, -1, rows * classes)
         flat = values.reshape(expected.shape)
         same_class = np.tile(np.eye(classes), (rows, rows))
+        released = np.ones((modalities + 1, modalities + 1))
+        for first, second in self.withheld:
+            released[first, second] = released[second, first] = 0
+        of_weight = np.repeat(owners, classes)
+        hessian = expected.mT @ flat * same_class - expected.mT @ expected
         return {
             "loss": -(log_probabilities * targets).sum(axis=(1, 2)),
             "gradient": np.einsum("knrc,knc->krc", values, probabilities - targets).reshape(
                 count, -1
             ),
-            "hessian": expected.mT @ flat * same_class - expected.mT @ expected,
+            "hessian": hessian * released[np.ix_(of_weight, of_weight)],
         }
 
 
@@ -81,7 +89,10 @@ def fit_exactly(
     shrink: float,
 ) -> Steps[Parcel]:
     """The shared weights are pulled to their start, and each combination's to the shared ones."""
-    combinations = (SHARED, *training.own_combinations())
+    combinations = (
+        SHARED,
+        *(n for n in training.own_combinations() if _safe_beside_shared(n, training)),
+    )
     patients = tuple(training.inventory.held_out_with(number) for number in combinations)
     start = starting_weights(training, SHARED, bias=bias, pairs=pairs)
     ridge = np.array([penalty] + [shrink] * (len(combinations) - 1))[:, None]
@@ -100,6 +111,7 @@ def fit_exactly(
                 pairs=pairs,
                 combinations=combinations,
                 patients=patients,
+                withheld=_rare_pairs(training),
                 fusion=Parcel({"weights": trial.reshape(-1, *start.shape)}),
             )
         )
@@ -127,3 +139,26 @@ def fit_exactly(
                 {"pairs": pairs},
             )
     raise MmsubError(f"The fusion did not converge in {MAX_ROUNDS} rounds. Raise fusion.penalty.")
+
+
+def _rare_pairs(training: Training) -> Pairs:
+    return tuple(
+        (first, second)
+        for first in range(len(training.modalities))
+        for second in range(first)
+        if training.inventory.held_out_with(1 << first | 1 << second)
+        < training.study.privacy.min_patients
+    )
+
+
+def _safe_beside_shared(combination: int, training: Training) -> bool:
+    """Subtracted from the shared gradient, each modality's row is that of its other patients."""
+    inventory = training.inventory
+    patients = inventory.held_out_with(combination)
+    others = [
+        inventory.held_out_with(1 << bit) - patients
+        for bit in range(len(training.modalities))
+        if combination >> bit & 1
+    ]
+    has_only_these = patients == inventory.held_out_combinations[combination]
+    return not (has_only_these and any(0 < n < training.study.privacy.min_patients for n in others))

@@ -32,4 +32,4 @@ def prepare(scaling: Parcel, features: Floats) -> Floats:
 
 
 def _unit_length(rows: Floats) -> Floats:
-    return rows / np.sqrt(np.nansum(rows**2, axis=1, keepdims=True)).clip(1e-30)
+    return rows / np.sqrt(np.nansum(rows**2, axis=-1, keepdims=True)).clip(1e-30)

@@ -63,6 +63,20 @@ class FeatureMoments(ModalityQuestion):
         }
 
 
+class FeatureSides(ModalityQuestion):
+    """How many patients lie on each side of the mean."""
+
+    features: Attached
+
+    def shapes(self, study: "Study") -> Shapes:
+        return dict.fromkeys(("below", "above"), self.features["mean"].shape)
+
+    def answer(self, site: "Site") -> Arrays:
+        features = site.inputs(self.modality).features[:, self.features["kept"]]
+        mean = self.features["mean"]
+        return {"below": (features < mean).sum(axis=0), "above": (features > mean).sum(axis=0)}
+
+
 def fit_scaling(modality: str, training: Training) -> Steps[tuple[Arrays, Floats]]:
     """The arrays that `standardise` takes, with which features are `whole` numbers.
 
@@ -83,7 +97,11 @@ def fit_scaling(modality: str, training: Training) -> Steps[tuple[Arrays, Floats
     total = yield from ask(FeatureMoments(modality=modality, patients=fewest, features=features))
     mean = join_limbs(total["sums"]) / observed
     variance = join_limbs(total["squares"]) / observed - mean**2
-    varies = variance > 1e-12 * mean**2 + 1e-18
+    # The usual value may be any number, and a few far outliers stand out in the same way.
+    means = Parcel({"kept": kept, "mean": mean})
+    sides = yield from ask(FeatureSides(modality=modality, patients=None, features=means))
+    varies = np.minimum(sides["below"], sides["above"]) >= floor
+    varies &= variance > 1e-12 * mean**2 + 1e-18
     if not varies.any():
         raise MmsubError(
             f"No feature of {modality} varies among {floor} patients or more. Add patients, or "

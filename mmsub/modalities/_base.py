@@ -45,6 +45,13 @@ class Modality(Plugin):
     def read(self, source: Any, reading: "Reading") -> Inputs:
         """Read the files that `source`, a `source_type`, names. No row may depend on another."""
 
+    def columns_read(self) -> list[str] | None:
+        """Every heading that it may read from a site's tables, or None if it takes them all.
+
+        A site's policy can limit these.
+        """
+        return []
+
     def feature_names(self) -> list[str] | None:
         """The compact features' names, if the study alone decides them."""
         return None

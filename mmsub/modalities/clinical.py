@@ -40,6 +40,9 @@ class Clinical(Modality):
     def _ranges(self) -> list[tuple[str, tuple[float, float]]]:
         return [pair for name, f in self.fields.items() for pair in f.feature_ranges(name).items()]
 
+    def columns_read(self) -> list[str]:
+        return [heading for name, f in self.fields.items() for heading in (name, *f.headings)]
+
     def feature_names(self) -> list[str]:
         return [name for name, _ in self._ranges()]
 

@@ -43,6 +43,9 @@ class NumberTable(Modality):
             raise ValueError("Write range as [lowest, highest].")
         return self
 
+    def columns_read(self) -> list[str] | None:
+        return self.feature_names()
+
     def feature_names(self) -> list[str] | None:
         return list(self.columns) or None
 

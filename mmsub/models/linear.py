@@ -19,7 +19,7 @@ from mmsub.types import Floats, Integers
 if TYPE_CHECKING:
     from mmsub.study import Study
 
-_STATISTICS_ROUNDS = 3
+_STATISTICS_ROUNDS = 4
 
 
 class Linear(Model):

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
+from mmsub.readers.spelling import value_key
 from mmsub.settings import Settings, read_yaml, validate
 from mmsub.study import Study
 
@@ -31,6 +32,7 @@ class Policy(Settings):
             mask_key=mask_key,
             node_key=node_key,
             min_sites=self.min_sites,
+            min_patients=self.min_patients,
             may_be_left_behind=self.may_be_left_behind,
             shares_own_metrics=self.share_own_metrics,
         )
@@ -42,8 +44,8 @@ class Policy(Settings):
         found += self._objections_to_data(agreement.study, card.modalities)
         if card != self.card(card.modalities, mask_key=card.mask_key, node_key=card.node_key):
             found.append(
-                "The list of sites gives this site another min_sites, may_be_left_behind or "
-                "share_own_metrics than its policy has. Send the coordinator a new card."
+                "The list of sites gives this site other floors or consents than its policy has. "
+                "Send the coordinator a new card."
             )
         roster = Roster(agreement)
         for name in card.modalities:
@@ -92,12 +94,13 @@ class Policy(Settings):
                 continue
             if self.modalities is not None and name not in self.modalities:
                 found.append(f"The policy's modalities do not include {name}.")
-            if self.fields is not None:
-                found += [
-                    f"The policy's fields do not include {field}, which {name} uses."
-                    for field in getattr(modality, "fields", ())
-                    if field not in self.fields
-                ]
+            if self.fields is None:
+                continue
+            columns, allowed = modality.columns_read(), set(map(value_key, self.fields))
+            if columns is None:
+                found.append(f"{name} reads any column, and the policy allows only its fields.")
+            elif others := [column for column in columns if value_key(column) not in allowed]:
+                found.append(f"The policy's fields lack what {name} reads: {', '.join(others)}.")
         return found
 
 

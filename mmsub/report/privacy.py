@@ -62,6 +62,8 @@ def deployment_needs(study: Study, roster: Roster) -> list[str]:
         )
     return [
         *needs,
+        f"Without noise, each class needs {policy.min_patients} patients with each modality, or a "
+        "lower min_patients in the policies.",
         f"A combination that fewer than {policy.min_sites} sites hold would get no figures of its "
         "own. A site's own figures need 'share_own_metrics: true' in its policy.",
     ]

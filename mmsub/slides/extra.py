@@ -12,5 +12,5 @@ def require_slides_extra() -> None:
     if missing:
         raise MmsubError(
             f"Slide files need libraries that are not installed ({', '.join(missing)}). "
-            "Install mmsub with its slides extra: pip install 'mmsub[slides]'."
+            "In mmsub's folder, run: pip install '.[slides]'"
         )

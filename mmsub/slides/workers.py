@@ -86,7 +86,7 @@ def _start_worker(parent: int, log_level: int) -> None:
 def run_on_dask(jobs: Sequence[Job], scheduler: Any) -> Generator[tuple[Job, Record], None, None]:
     """`scheduler` is an address or a `distributed.Client`."""
     if find_spec("distributed") is None:
-        raise MmsubError("A Dask cluster needs mmsub's dask extra: pip install 'mmsub[dask]'.")
+        raise MmsubError("A Dask cluster needs an extra. In mmsub's folder: pip install '.[dask]'")
     import distributed
 
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from mmsub.assessment.result import Assessment
 from mmsub.errors import MmsubError, Problems
 from mmsub.federation.agreement import Roster
 from mmsub.federation.steps import Steps, ask, together
-from mmsub.inventory import Inventory, take_inventory
+from mmsub.inventory import take_inventory
 from mmsub.model_folder import FusedModel
 from mmsub.models import Trained
 from mmsub.progress import log
@@ -20,6 +20,7 @@ from mmsub.run_state import Earlier
 from mmsub.study import Study
 from mmsub.training import Training, plan_privacy
 from mmsub_server.federation import Federation
+from mmsub_server.inventory_checks import check_inventory
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ def train(federation: Federation, *, earlier: Earlier | None = None) -> Outcome:
     noise = plan_privacy(study, new)
 
     inventory = federation.run("inventory", take_inventory(modalities, noise.get("inventory")))
-    _check_inventory(study, inventory, earlier)
     training = Training(study, roster, inventory, noise)
+    check_inventory(training, earlier)
     work = {name: study.modalities[name].model.train(name, training) for name in new}
     trained = federation.run("modality models", together(work))
     # Each model keeps the number of its run, so that a later run can add up the privacy spent.
@@ -107,30 +108,3 @@ def held_modalities(study: Study, roster: Roster) -> tuple[str, ...]:
     if held := tuple(name for name in study.modalities if roster.holders((name,))):
         return held
     raise MmsubError("No site holds any of the study's modalities. Add one to a data file.")
-
-
-def _check_inventory(study: Study, inventory: Inventory, earlier: Earlier | None) -> None:
-    problems, floor = Problems(), study.privacy.min_patients
-    # A noisy count of zero proves nothing.
-    if study.privacy.epsilon is None:
-        for name, count in zip(study.classes, inventory.classes, strict=True):
-            if not count:
-                problems.add(
-                    f"No patient has the label {name}. Remove it from the study's classes."
-                )
-    for name, layout in inventory.layouts.items():
-        if inventory.patients(name) < floor:
-            problems.add(
-                f"Fewer than {floor} patients have {name}. Add patients, or remove it from the "
-                "study."
-            )
-        if earlier and earlier.layouts.get(name, layout) != layout:
-            problems.add(
-                f"The {name} features differ from those of the earlier run. Train from the start."
-            )
-    if inventory.held_out_with(0) < floor:
-        problems.add(
-            f"Fewer than {floor} patients are held out for the fusion. Add patients, or lower "
-            "inner_folds."
-        )
-    problems.raise_if_any()

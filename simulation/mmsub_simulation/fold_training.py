@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from joblib import Parallel, cpu_count, delayed
 
 from mmsub.cohort import Cohort
+from mmsub.errors import MmsubError
 from mmsub.study import Study
 from mmsub.types import Integers
 from mmsub_server.stages import Outcome, train
@@ -23,9 +24,15 @@ def train_folds(study: Study, cohort: Cohort, fold_of: Integers) -> Iterator[Out
     if kinds != {"weighted_logits", "linear"}:
         workers = 1
     return Parallel(max(workers, 1), return_as="generator", max_nbytes=None)(
-        delayed(_train)(study, cohort.select(fold_of != fold)) for fold in range(folds)
+        delayed(_train)(study, cohort.select(fold_of != fold), fold) for fold in range(folds)
     )
 
 
-def _train(study: Study, cohort: Cohort) -> Outcome:
-    return federate(open_gates(study, cohort), train)
+def _train(study: Study, cohort: Cohort, fold: int) -> Outcome:
+    try:
+        return federate(open_gates(study, cohort), train)
+    except MmsubError as error:
+        raise MmsubError(
+            f"With the patients of fold {fold} held out, training stops. If mmsub simulate works, "
+            f"use more folds, or folds by patient.\n{error}"
+        ) from None

@@ -1,6 +1,5 @@
 """A Flower Grid in one process. Every message passes through Flower's serialisation."""
 
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from flwr.app import Context, Message, RecordDict
@@ -10,7 +9,7 @@ from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from mmsub_server.flower_internals import assume_server_identity
+from mmsub_server.flower_internals import assume_server_identity, empty_run, give_id
 
 RUN_ID = 1
 
@@ -29,7 +28,7 @@ class LocalGrid(Grid):
         self._apps = apps
         self._contexts = {node: Context(RUN_ID, node, {}, RecordDict(), {}) for node in apps}
         self._wiretap = wiretap
-        self._run = Run.create_empty(RUN_ID)
+        self._run = empty_run(RUN_ID)
         self._waiting: dict[str, Message] = {}
 
     def set_run(self, run: Run) -> None:
@@ -57,8 +56,7 @@ class LocalGrid(Grid):
         carried: dict[int, RecordDict] = {}
         message_ids = []
         for message in list(messages):
-            # Flower's own grids set the ID in this way: it has no setter.
-            message.metadata.__dict__["_message_id"] = message_id = uuid.uuid4().hex
+            message_id = give_id(message)
             if id(message.content) not in carried:
                 carried[id(message.content)] = self._carry(message).content
             content = carried[id(message.content)]

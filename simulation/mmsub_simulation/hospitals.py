@@ -45,7 +45,7 @@ def assumed_policy(study: Study) -> Policy:
     """One user holds every file of a simulation, so every consent is given."""
     return Policy(
         min_sites=1,
-        min_patients=study.privacy.min_patients,
+        min_patients=1,
         share_own_metrics=True,
         trust_coordinator=True,
         epsilon_budget=study.privacy.epsilon or 1,

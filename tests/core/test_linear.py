@@ -93,6 +93,15 @@ def test_classes_that_separate_perfectly_converge():
     assert (predicted == cohort.labels).all()
 
 
+def test_a_feature_with_one_value_for_all_but_a_few_is_dropped():
+    def floor_for_all_but_one(features):
+        features[1:, 4] = -9.9658
+        return features
+
+    cohort = with_features(make_cohort(), "x", floor_for_all_but_one)
+    assert run(make_study(), cohort).model.modalities["x"]["kept"].tolist() == [0, 1, 2, 3, 5, 6, 7]
+
+
 def test_small_folds_are_merged_until_they_reach_the_floor():
     assert merge_small_folds(np.array([4, 7, 12, 10, 3]), floor=10) == [(0, 1), (2,), (3, 4)]
 

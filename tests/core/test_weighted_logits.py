@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 from mmsub.folds import inner_folds
 from mmsub.outputs import compute_outputs
-from tests.support import fused_probabilities, make_cohort, make_study, run
+from tests.support import fused_probabilities, make_cohort, make_study, run, run_recording_totals
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -79,3 +79,20 @@ def test_a_combination_that_all_but_a_few_have_gets_no_totals_of_its_own():
     all_but_two = cohort.inputs["y"].take(np.arange(2, len(cohort)))
     model = run(study, replace(cohort, inputs={**cohort.inputs, "y": all_but_two})).model
     assert model.fusion["combinations"].tolist() == [0, 1, 2]
+
+
+def with_holders(cohort, **rows):
+    inputs = {name: cohort.inputs[name].take(np.array(own)) for name, own in rows.items()}
+    return replace(cohort, inputs=inputs)
+
+
+def test_the_one_patient_with_only_a_modality_cannot_be_subtracted_out():
+    cohort = with_holders(make_cohort(absent=0), x=range(210), y=range(1, 240))
+    assert 3 not in run(make_study(), cohort).model.fusion["combinations"]
+
+
+def test_products_of_a_pair_that_one_patient_has_are_not_sent():
+    cohort = with_holders(make_cohort(absent=0), x=range(121), y=range(120, 240))
+    _, seen = run_recording_totals(make_study(), cohort)
+    hessians = [total["hessian"][0] for _, total in seen if "hessian" in total]
+    assert hessians and not any(hessian[:3, 3:6].any() for hessian in hessians)

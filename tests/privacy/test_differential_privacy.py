@@ -100,6 +100,32 @@ def test_one_extreme_patient_moves_no_answer_past_its_sensitivity(recorded, extr
         assert np.linalg.norm(changed - removed) <= limit
 
 
+class Together(Constant):
+    """Each row depends on how many patients are in reach, and every patient has two."""
+
+    def rows(self, site, chosen):
+        yield np.full((2 * chosen.sum(), 20_000), (-1.0) ** len(site.cohort))
+
+
+def test_no_question_can_make_a_row_depend_on_other_patients():
+    cohort, noise = make_cohort(30), Noise(group="all", multiplier=1)
+    whole, less = (
+        clipped_sum(Together(), noise, Site("site", STUDY, patients))
+        for patients in (cohort, cohort.select(np.arange(30) > 0))
+    )
+    assert np.linalg.norm(whole - less) == pytest.approx(Together().sensitivity())
+
+
+def test_isolating_patients_changes_no_honest_answer(recorded):
+    site = Site("site", STUDY, make_cohort(60))
+    for question in {type(q): q for q, _ in recorded[1] if q.reads_patients}.values():
+        apart, together = (
+            clipped_sum(question, question.noise, site, isolate=isolate)
+            for isolate in (True, False)
+        )
+        assert apart == pytest.approx(together, abs=1e-5)
+
+
 def test_the_gate_samples_at_the_stated_rate_and_only_from_the_group():
     site, question = Site("site", STUDY, make_cohort(400)), Constant(value=0.01)
     noise = Noise(group="training", multiplier=1, rate=0.25)

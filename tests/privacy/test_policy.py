@@ -3,7 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmsub.federation.agreement import Roster
+from mmsub.errors import MmsubError
+from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.question import Noise
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Round
@@ -14,6 +15,8 @@ from mmsub.parcel import Parcel
 from mmsub.privacy.policy import Policy, load_policy
 from mmsub.study import load_study
 from mmsub.training import most_rounds
+from mmsub_server.stages import train
+from mmsub_simulation.hospitals import federate
 from tests.support import make_cohort, make_study
 
 COUNTS = FeatureCounts(modality="x", patients=None, width=8)
@@ -52,16 +55,37 @@ def test_a_study_that_breaks_a_rule_is_refused(hospitals, study, policy, code, r
 
 
 def test_a_field_outside_the_policy_is_refused(hospitals):
-    cohort = make_cohort(widths={"clinical": 3})
-    allowed = [
-        name for name in load_study("tcga_brca").modalities["clinical"].fields if name != "race"
-    ]
-    study = hospitals(load_study("tcga_brca"), cohort=cohort, fields=allowed, **TRUST)
-    question = PatientCounts(modalities=("clinical",))
-    assert (
-        str(study.refusal(question))
-        == "The policy's fields do not include race, which clinical uses."
-    )
+    study, cohort = load_study("tcga_brca"), make_cohort(widths={"clinical": 3})
+    allowed = [name for name in study.modalities["clinical"].columns_read() if name != "race"]
+    sites = hospitals(study, cohort=cohort, fields=allowed, **TRUST)
+    refusal = sites.refusal(PatientCounts(modalities=("clinical",)))
+    assert str(refusal) == "The policy's fields lack what clinical reads: race."
+
+
+def test_a_study_cannot_reach_other_columns_under_an_allowed_name():
+    def objections(section):
+        study = load_study({"classes": ["a", "b"], "modalities": {"records": section}})
+        policy = Policy(fields=["age", "Diagnosis age"], min_sites=1, **TRUST)
+        card = policy.card(["records"], mask_key="0" * 64)
+        return policy.objections(Agreement(study=study, sites={"a": card}, nonce=""), "a")
+
+    def age(heading):
+        field = {"type": "numerical", "range": [0, 120], "headings": [heading]}
+        return {"kind": "clinical", "fields": {"age": field}}
+
+    assert not objections(age("Diagnosis Age"))
+    assert "Viral load" in objections(age("Viral load"))[0]
+    assert "Viral load" in objections({"kind": "table", "columns": ["age", "Viral load"]})[0]
+    assert "any column" in objections({"kind": "table"})[0]
+
+
+def test_a_class_of_a_few_patients_needs_consent(hospitals):
+    cohort = make_cohort()
+    cohort = cohort.select((cohort.labels != 2) | ((cohort.labels == 2).cumsum() < 4))
+    with pytest.raises(MmsubError, match="have the label c"):
+        federate(list(hospitals(make_study(), cohort=cohort, **TRUST).gates.values()), train)
+    consenting = hospitals(make_study(), cohort=cohort, min_patients=1, **TRUST)
+    assert federate(list(consenting.gates.values()), train).record["patients"]["c"] == 3
 
 
 def test_a_card_that_promises_more_than_the_policy_is_refused(hospitals):
@@ -91,6 +115,7 @@ def test_a_sites_own_figures_need_its_consent_and_must_not_expose_the_rest(hospi
 def test_rounds_and_folds_beyond_the_study_are_refused(hospitals):
     study = hospitals(make_study(), **TRUST)
     assert study.refusal(COUNTS, number=most_rounds(make_study())).code is Code.BEYOND_STUDY
+    assert study.refusal(COUNTS, number=1).code is Code.BEYOND_STUDY
     models = Parcel({"weights": np.zeros((1, 2, 9)), "held_out": np.zeros((1, 200), bool)})
     question = LinearGradients(modality="x", patients=50, scaling=Parcel({}), models=models)
     assert study.refusal(question).code is Code.BEYOND_STUDY

@@ -122,8 +122,10 @@ def test_the_clean_up_is_the_papers():
     assert cleaned[265, 265] and cleaned[440, 300] and not cleaned[365, 365]
 
 
-def test_both_networks_turn_a_slide_into_a_graph(tmp_path, tissue, weights):
-    tifffile.imwrite(tmp_path / "crop.tif", tissue[:280, :280])
+def test_both_networks_turn_a_slide_into_a_graph(tmp_path, tissue, weights, monkeypatch):
+    tifffile.imwrite(tmp_path / "crop.tif", tissue[:200, :200])
+    # Seeded weights find few nuclei.
+    monkeypatch.setattr("mmsub.slides.graphing._FEWEST_NUCLEI", 1)
     settings = GraphSettings(tissue="bcss", detector="hovernet")
     graphing = Graphing(settings, weights, "cpu")
     graphing.segmenter.core, graphing.segmenter.margin = 256, 64

@@ -105,7 +105,7 @@ prepare_slides(study, {"modalities": {"image": {"slides": "."}}})
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "1\n"
-    assert "pip install 'mmsub[slides]'" in done.stderr.splitlines()[-1]
+    assert "pip install '.[slides]'" in done.stderr.splitlines()[-1]
 
 
 def test_the_real_cohort(shared_data, read):

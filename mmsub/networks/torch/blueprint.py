@@ -17,6 +17,11 @@ from mmsub.slides.settings import PatchSettings
 from mmsub.slides.weights import encoder_folder
 
 _MAX_SIDE = 2048
+# Some other architectures of transformers download a part of themselves when they are built.
+_TRANSFORMERS = (
+    *("beit", "clip_vision_model", "convnext", "convnextv2", "deit", "dinov2"),
+    *("dinov2_with_registers", "dinov3_vit", "resnet", "siglip_vision_model", "swin", "vit"),
+)
 
 
 class RebuiltBackbone(Backbone):
@@ -110,6 +115,11 @@ def _timm_network(blueprint: Mapping[str, Any], options: dict[str, Any]) -> nn.M
 def _transformers_network(blueprint: Mapping[str, Any], options: dict[str, Any]) -> nn.Module:
     from transformers import AutoConfig, AutoModel
 
+    if blueprint["architecture"] not in _TRANSFORMERS:
+        raise MmsubError(
+            "This transformers encoder cannot be fine-tuned. Use a timm encoder, or one of these "
+            f"architectures: {', '.join(_TRANSFORMERS)}."
+        )
     config = AutoConfig.for_model(blueprint["architecture"], **options)
     network = AutoModel.from_config(config, trust_remote_code=False, dtype=torch.float32)
     if not blueprint["pooler"]:

@@ -1,0 +1,54 @@
+"""Stopping, once patients are counted, a training that would fail or break the floors."""
+
+from collections.abc import Iterator
+
+from mmsub.errors import MmsubError
+from mmsub.run_state import Earlier
+from mmsub.training import Training
+
+
+def check_inventory(training: Training, earlier: Earlier | None) -> None:
+    problems = list(_too_few(training))
+    if not training.noise:
+        problems += _thin_classes(training)
+    elif problems:
+        problems.append(
+            "These counts are noisy: a private study needs a few hundred patients. Counting has "
+            "spent part of each deployed site's budget, which 'mmsub client audit' shows."
+        )
+    for name, layout in training.inventory.layouts.items():
+        if earlier and earlier.layouts.get(name, layout) != layout:
+            problems.append(
+                f"The {name} features differ from those of the earlier run. Train from the start."
+            )
+    if problems:
+        raise MmsubError("\n".join(problems))
+
+
+def _too_few(training: Training) -> Iterator[str]:
+    inventory, floor = training.inventory, training.study.privacy.min_patients
+    for name in training.modalities:
+        if inventory.patients(name) < floor:
+            yield f"Fewer than {floor} patients have {name}. Add some, or remove it from the study."
+    if inventory.held_out_with(0) < floor:
+        yield (
+            f"Fewer than {floor} patients are held out for the fusion. Add patients, or lower "
+            "inner_folds."
+        )
+
+
+def _thin_classes(training: Training) -> Iterator[str]:
+    """Exact gradients show each class's mean features, so a class of one would be a record."""
+    inventory, roster = training.inventory, training.roster
+    for position, label in enumerate(training.study.classes):
+        if not inventory.classes[position]:
+            yield f"No patient has the label {label}. Remove it from the study's classes."
+        for name, counts in inventory.modality_classes.items():
+            count, holders = counts[position], roster.holders((name,))
+            objectors = [site for site in holders if 0 < count < roster.cards[site].min_patients]
+            if objectors:
+                yield (
+                    f"Only {count} patients with {name} have the label {label}. Move it to "
+                    f"excluded_labels. Or, to consent, these must write 'min_patients: {count}' in "
+                    f"their policies: {', '.join(objectors)}."
+                )
