@@ -8,6 +8,7 @@ import numpy as np
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from pydantic import ValidationError
+from threadpoolctl import threadpool_limits
 
 from mmsub.errors import MmsubError
 from mmsub.federation import fixed_point
@@ -83,9 +84,11 @@ class Federation:
 
     def run(self, stage: str, steps: Steps[Result]) -> Result:
         try:
-            questions = next(steps)
-            while True:
-                questions = steps.send(self._totals(stage, questions))
+            # The last bits depend on the number of threads, and a restart must ask the very same.
+            with threadpool_limits(1, user_api="blas"):
+                questions = next(steps)
+                while True:
+                    questions = steps.send(self._totals(stage, questions))
         except StopIteration as finished:
             return finished.value
 
