@@ -54,7 +54,7 @@ class Cohort:
 
     def select(self, chosen: Mask, modalities: Collection[str] | None = None) -> "Cohort":
         """A cohort that holds nothing of the other patients, nor of other modalities."""
-        rows = np.flatnonzero(chosen)
+        rows = np.flatnonzero(chosen).tolist()
         patients = [self.patients[row] for row in rows]
         return Cohort(
             patients=patients,

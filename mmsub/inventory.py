@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class PatientCounts(PatientSum):
 def take_inventory(modalities: tuple[str, ...], noise: Noise | None) -> Steps[Inventory]:
     question = PatientCounts(modalities=modalities, noise=noise)
     work: dict[str | None, Steps] = {name: agree_on_layout(name) for name in modalities}
-    results = yield from together({**work, None: ask(question)})
+    results: dict[str | None, Any] = yield from together({**work, None: ask(question)})
     total = results.pop(None)
     if noise:
         # Most combinations have nobody, and their noise would otherwise add up to many patients.

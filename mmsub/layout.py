@@ -54,7 +54,7 @@ class LayoutBits(Question):
 
 def agree_on_layout(modality: str) -> Steps[Layout]:
     total = yield from ask(LayoutBits(modality=modality))
-    if not np.isin(total["bits"], (0, total["sites"])).all():
+    if not ((total["bits"] == 0) | (total["bits"] == total["sites"])).all():
         raise MmsubError(
             f"The sites' {modality} features differ in their number, columns, encoder or settings. "
             "Each site should run 'mmsub check', and prepare its files with the study's settings."

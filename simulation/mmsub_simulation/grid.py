@@ -9,7 +9,7 @@ from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from mmsub_server.flower_internals import assume_server_identity, empty_run, give_id
+from mmsub_server.flower_internals import assume_server_identity, empty_run, give_id, with_content
 
 RUN_ID = 1
 
@@ -60,7 +60,7 @@ class LocalGrid(Grid):
             if id(message.content) not in carried:
                 carried[id(message.content)] = self._carry(message).content
             content = carried[id(message.content)]
-            self._waiting[message_id] = Message(content=content, metadata=message.metadata)
+            self._waiting[message_id] = with_content(message, content)
             message_ids.append(message_id)
         return message_ids
 
