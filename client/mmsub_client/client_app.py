@@ -6,6 +6,7 @@ from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from mmsub.deployment.protocol import FAREWELL
+from mmsub.errors import MmsubError
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Frames
 from mmsub.progress import log
@@ -24,6 +25,9 @@ def build_client_app(
     def take_leave(message: Message, context: Context) -> Message:
         try:
             on_farewell(context, _frames(message)[0])
+        except MmsubError as error:
+            code = Code.FAILED
+            log.error("Could not answer a round: %s", error)
         except Exception:
             log.exception("Could not close the run")
         return Message(RecordDict(), reply_to=message)
@@ -43,6 +47,9 @@ def build_client_app(
             code = refusal.code
             if code is not Code.MISSING_PARCEL:
                 log.error("Refused a round: %s", refusal)
+        except MmsubError as error:
+            code = Code.FAILED
+            log.error("Could not answer a round: %s", error)
         except Exception:
             code = Code.FAILED
             log.exception("Could not answer a round")

@@ -28,7 +28,7 @@ def require_text_extra() -> None:
     if find_spec("transformers") is None:
         raise MmsubError(
             "The text model needs transformers. Install mmsub with its text extra: "
-            "pip install 'mmsub[text]'."
+            "pip install '.[text]', in mmsub's folder."
         )
 
 
