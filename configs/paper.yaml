@@ -36,7 +36,13 @@ modalities:
     optional: true
     tissue: bcss
     detector: hovernet
-    model: {kind: pna, hidden: [32, 16, 8], dropout: 0.2, learning_rate: 0.0001}
+    model:
+      kind: pna
+      hidden: [32, 16, 8]
+      dropout: 0.2
+      normalisation: batch
+      learning_rate: 0.0001
+      local_epochs: 4
   clinical:
     model: {kind: mlp, hidden: [128, 64], max_missing: 0.75, neighbours: 5}
     fields:

@@ -25,9 +25,6 @@ def build_client_app(
     def take_leave(message: Message, context: Context) -> Message:
         try:
             on_farewell(context, _frames(message)[0])
-        except MmsubError as error:
-            code = Code.FAILED
-            log.error("Could not answer a round: %s", error)
         except Exception:
             log.exception("Could not close the run")
         return Message(RecordDict(), reply_to=message)
