@@ -13,7 +13,7 @@ import numpy as np
 from mmsub.federation.question import Attached, PatientSum, Scope
 from mmsub.federation.steps import Steps, ask
 from mmsub.linear.gradients import contrasts
-from mmsub.linear.scaling import prepare, standardise
+from mmsub.linear.scaling import prepare, range_scaling, standardise
 from mmsub.models import Trained
 from mmsub.parcel import Parcel
 from mmsub.privacy.plan import Release, Releases
@@ -132,6 +132,5 @@ def train_privately(modality: str, training: Training, *, steps: int) -> Steps[T
 def _public_scaling(modality: str, training: Training) -> Parcel:
     width = training.inventory.layouts[modality].width
     ranges = training.study.modalities[modality].feature_ranges()
-    low, high = np.broadcast_to((-1.0, 1.0) if ranges is None else ranges, (width, 2)).T
-    arrays = {"kept": np.arange(width), "mean": (low + high) / 2, "scale": (high - low) / 2}
+    arrays = range_scaling((-1.0, 1.0) if ranges is None else ranges, width)
     return Parcel(arrays, {"unit_length": True, "embedding": ranges is None})

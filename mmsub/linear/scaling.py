@@ -1,9 +1,16 @@
 """Study-wide z-scores, and filling of missing values."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmsub.parcel import Parcel
-from mmsub.types import Floats
+from mmsub.types import Arrays, Floats
+
+
+def range_scaling(ranges: ArrayLike, width: int) -> Arrays:
+    """What `standardise` takes to make each public range run from -1 to 1."""
+    low, high = np.broadcast_to(ranges, (width, 2)).T
+    return {"kept": np.arange(width), "mean": (low + high) / 2, "scale": (high - low) / 2}
 
 
 def standardise(scaling: Parcel, features: Floats) -> Floats:

@@ -84,14 +84,8 @@ class Pna(NetworkModel):
 
     def patch_scores(self, fitted: Parcel, inputs: Inputs, study: "Study") -> list[Floats]:
         """For each patient, nodes by classes, slide after slide. Their mean is the logits."""
-        from mmsub.networks.torch.running import run_network
-
-        if not len(inputs):
-            return []
-        examples = self.examples(fitted, inputs, study)
-        scores = run_network(examples, [fitted["weights"]], "patch_scores")
         sizes = [sum(map(len, details.load())) for details in inputs.details]
-        return np.split(scores, np.cumsum(sizes)[:-1])
+        return self.scores_by_patient(fitted, inputs, study, sizes)
 
     def releases(self) -> Releases:
         gradients = replace(super().releases()["gradients"], share=1 - _MEAN_SHARE)

@@ -65,10 +65,4 @@ class BagNetwork(NetworkModel):
 
     def patch_scores(self, fitted: Parcel, inputs: Inputs, study: "Study") -> list[Floats]:
         """For each patient, patches by classes: the logits that each patch stands for."""
-        from mmsub.networks.torch.running import run_network
-
-        if not len(inputs):
-            return []
-        examples = self.examples(fitted, inputs, study)
-        scores = run_network(examples, [fitted["weights"]], "patch_scores")
-        return np.split(scores, np.cumsum([len(bag) for bag in inputs.details])[:-1])
+        return self.scores_by_patient(fitted, inputs, study, [len(bag) for bag in inputs.details])

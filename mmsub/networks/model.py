@@ -107,6 +107,18 @@ class NetworkModel(Network, Model):
         network = self.variant(fitted.meta["candidate"])
         return Examples(network, fitted, study, inputs, np.empty(0, np.intp), learning=False)
 
+    def scores_by_patient(
+        self, fitted: Parcel, inputs: Inputs, study: "Study", sizes: list[int]
+    ) -> list[Floats]:
+        """The module's `patch_scores`, split among patients who have `sizes` patches or nodes."""
+        from mmsub.networks.torch.running import run_network
+
+        if not sizes:
+            return []
+        examples = self.examples(fitted, inputs, study)
+        scores = run_network(examples, [fitted["weights"]], "patch_scores")
+        return np.split(scores, np.cumsum(sizes)[:-1])
+
     def most_rounds(self) -> int:
         variants = map(self.variant, range(len(self.choices())))
         return sum(

@@ -5,7 +5,7 @@ import numpy as np
 from mmsub.errors import MmsubError
 from mmsub.federation.steps import Steps, ask
 from mmsub.linear.gram import fit_statistics
-from mmsub.linear.scaling import prepare, standardise
+from mmsub.linear.scaling import prepare, range_scaling, standardise
 from mmsub.linear.statistics import FeatureCounts
 from mmsub.parcel import Parcel
 from mmsub.training import Training
@@ -37,8 +37,7 @@ def public_scaling(ranges: Floats | None, width: int) -> Parcel:
     """Each range becomes -1 to 1. With no ranges, `scaled` scales each row by its own size."""
     if ranges is None:
         return Parcel({"kept": np.arange(width)})
-    low, high = np.broadcast_to(ranges, (width, 2)).T
-    return Parcel({"kept": np.arange(width), "mean": (low + high) / 2, "scale": (high - low) / 2})
+    return Parcel(range_scaling(ranges, width))
 
 
 def scaled(setup: Parcel, features: Floats) -> Floats:
