@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks._cohort import cohort_parser
 from benchmarks._processes import cost_of
 
-_GENES, _PATIENTS, _CLASSES, _BATCH = 25_042, 980, 4, 64
+_GENES, _PATIENTS, _CLASSES, _BATCH = 25_042, 980, 4, 128
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
