@@ -1,4 +1,6 @@
 from pathlib import Path
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -22,3 +24,14 @@ def synthetic_files(tmp_path_factory):
     from mmsub_simulation.synthetic.study import write_study
 
     return write_study(tmp_path_factory.mktemp("synthetic"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def seeded_noise(request):
+    """The product never seeds its noise. Only the tests of privacy itself need the real source."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "privacy":
+            patch.setattr(
+                "mmsub.privacy.mechanism.os", SimpleNamespace(urandom=Random(0).randbytes)
+            )
+        yield
