@@ -16,7 +16,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     parser = cohort_parser(__doc__)
     parser.add_argument("--pretrained", default="google-bert/bert-base-uncased")
     parser.add_argument("--sites", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args(arguments)
     labels = pd.read_csv(options.cohort / "labels.tsv", sep="\t", dtype=str)
     by_size = labels["hospital"].value_counts().index
