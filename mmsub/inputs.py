@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from mmsub.types import Floats, Integers
@@ -19,6 +20,7 @@ class Inputs:
             the encoder's settings. It must not depend on any patient. Only its hash is shared.
         details: For each patient, the fuller input that networks take: gene calls, a record's
             values, or the paths of slide files.
+        weights: The site's own folder with the pretrained encoder, if its data file names one.
     """
 
     patients: Sequence[str]
@@ -26,6 +28,7 @@ class Inputs:
     feature_names: Sequence[str]
     layout: str = ""
     details: Sequence[Any] = field(default=(), repr=False)
+    weights: Path | None = None
 
     def __len__(self) -> int:
         return len(self.patients)

@@ -46,11 +46,11 @@ class Image(PatchSettings, Modality):
             )
             patients.append(patient)
             means.append(total / sum(counts))
-            bags.append(Bag(tuple(slide for slide, _ in usable), counts, source.weights))
+            bags.append(Bag(tuple(slide for slide, _ in usable), counts))
         width = json.loads(stored.layout)["width"] if patients else 0
         names = [f"{reading.name or 'image'} feature {number}" for number in range(width)]
         features = np.array(means).reshape(len(patients), width)
-        return Inputs(patients, features, names, stored.layout, bags)
+        return Inputs(patients, features, names, stored.layout, bags, source.weights)
 
     def _patches_taken(self, slides: Sequence["FeatureSum"]) -> tuple[int, ...]:
         """How many patches each slide gives: all of another tool's, or the patient's richest."""

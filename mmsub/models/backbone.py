@@ -11,7 +11,7 @@ from mmsub.federation.steps import Steps
 from mmsub.inputs import Inputs
 from mmsub.models.patches import Patches
 from mmsub.networks.network import Batch, Batcher
-from mmsub.networks.pretrained_image import agree_on_blueprint, patch_settings, weights_folder
+from mmsub.networks.pretrained_image import agree_on_blueprint, patch_settings
 from mmsub.parcel import Parcel
 from mmsub.privacy.plan import Releases
 from mmsub.slides.extra import require_slides_extra
@@ -64,7 +64,7 @@ class Backbone(Patches):
         encoder = RebuiltBackbone(setup.meta["blueprint"])
         if starting:
             settings = patch_settings(study, setup.meta["modality"])
-            pretrained = backbone.Backbone(settings, weights_folder(inputs))
+            pretrained = backbone.Backbone(settings, inputs.weights)
             encoder.load_state_dict(pretrained.state_dict())
         # A gain scales Adam's step once. It scales SGD's twice, because the gradient grows too.
         ratio = self.head_learning_rate / self.learning_rate

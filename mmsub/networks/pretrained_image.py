@@ -11,7 +11,6 @@ from mmsub.errors import MmsubError
 from mmsub.federation.question import Question, Scope
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.steps import Steps, ask
-from mmsub.inputs import Inputs
 from mmsub.slides.extra import require_slides_extra
 from mmsub.slides.settings import TEXTURE_ENCODER, PatchSettings
 from mmsub.types import Arrays, Shapes
@@ -21,9 +20,6 @@ if TYPE_CHECKING:
     from mmsub.study import Study
 
 _BLUEPRINT_BYTES = 8192
-# By layout, which holds the weights' hash. A site whose patients are all held out has no bag
-# among its training patients to tell it where its weights are.
-_folders: dict[str, Path | None] = {}
 
 
 def patch_settings(study: "Study", modality: str) -> PatchSettings:
@@ -34,13 +30,6 @@ def patch_settings(study: "Study", modality: str) -> PatchSettings:
             "pretrained encoder, or the patches model."
         )
     return PatchSettings.of(section)
-
-
-def weights_folder(inputs: Inputs) -> Path | None:
-    """The folder that the site's data file names as `weights`, if it does."""
-    if len(inputs):
-        _folders[inputs.layout] = inputs.details[0].weights
-    return _folders.get(inputs.layout)
 
 
 class EncoderBlueprint(Question):
@@ -72,14 +61,13 @@ class EncoderBlueprint(Question):
         for bag in inputs.details:
             for stored in bag.slides:
                 stored.slide_file()
-        folder = weights_folder(inputs)
-        digest = weights_digest(settings, folder)
+        digest = weights_digest(settings, inputs.weights)
         if digest not in inputs.layout:
             raise MmsubError(
                 f"The {self.modality} features were not made by `mmsub slides` with the encoder "
                 "that is here now. Run `mmsub slides STUDY --data DATA`."
             )
-        return _blueprint(settings.model_dump_json(), folder, digest)
+        return _blueprint(settings.model_dump_json(), inputs.weights, digest)
 
 
 @cache

@@ -1,7 +1,6 @@
 """A patient's patches and graphs, loaded on demand."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,12 +22,10 @@ class Bag:
     Attributes:
         slides: The patient's slides.
         counts: How many of each slide's patches, from its first, are in the bag.
-        weights: The site's own folder with the encoder, if it has one.
     """
 
     slides: tuple[StoredSlide, ...]
     counts: tuple[int, ...]
-    weights: Path | None = None
 
     def __len__(self) -> int:
         return sum(self.counts)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
+from safetensors.torch import load_file, save_file
 
 from mmsub.errors import MmsubError
 from mmsub.explanation import explain
@@ -108,6 +109,18 @@ def test_the_lower_layers_and_batch_norms_statistics_stay_pretrained(prepared, h
         if values.is_floating_point() and not torch.allclose(values, tuned[name], atol=1e-6)
     ]
     assert moved and not any("running" in name or "layer1" in name for name in moved)
+
+
+def test_a_site_that_trains_on_nobody_starts_from_its_own_weights(prepared, half_tuned, tmp_path):
+    (data, _, weights), (study, model) = prepared, half_tuned
+    copy = shutil.copytree(weights, tmp_path / "copy")
+    state = load_file(weights / "model.safetensors")
+    save_file({name: 2 * values for name, values in state.items()}, copy / "model.safetensors")
+    source = {**data["modalities"]["image"], "weights": str(copy)}
+    own = read_cohort(study, {**data, "modalities": {"image": source}}, for_training=True)
+    nobody = own.select(np.zeros(PATIENTS, bool))
+    first = module_of(study, model, nobody, trained=False).encoder.network.conv1[0].weight
+    torch.testing.assert_close(first, 2 * state["conv1.0.weight"])
 
 
 def test_encoding_in_parts_gives_the_gradient_of_the_whole_bag(prepared, half_tuned):
