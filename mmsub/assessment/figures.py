@@ -109,7 +109,9 @@ def _auc(positives: Floats, negatives: Floats, noise: Mapping[str, float]) -> Es
             (negatives, beating, noise["positives"] + noise["everyone"]),
         )
     )
-    return Estimate(auc, auc, float(np.sqrt(variance)))
+    # A few patients in perfect order have no variance, but one more could move the AUC this far.
+    least = 0.5 / (min(positives.sum(), negatives.sum()) + 1)
+    return Estimate(auc, auc, float(max(np.sqrt(variance), least)))
 
 
 def _mean(estimates: Sequence[Estimate], *, independent: bool) -> Estimate | None:

@@ -44,6 +44,12 @@ def test_intervals_from_totals_match_the_bootstrap():
     assert 1 <= np.ptp(found["macro_auc"]) / np.ptp(expected["macro_auc"]) < 2
 
 
+def test_a_few_patients_in_perfect_order_leave_the_auc_in_doubt():
+    labels = np.array([0, 0, 1, 1, 1])
+    found = figures(tally(labels, np.eye(2)[labels]), ["a", "b"])
+    assert found["macro_auc"] == 1 and found["intervals"]["macro_auc"][0] < 0.7
+
+
 def test_calibration_error_sees_overconfidence():
     labels, probabilities = draw(5000, 1.5, seed=0)
     bold = softmax(3 * np.log(probabilities))
