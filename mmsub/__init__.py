@@ -1,10 +1,16 @@
 """Federated multimodal cancer subtyping. Research software, not a medical device."""
 
+import os
 from typing import TYPE_CHECKING
 
 from mmsub._lazy import lazy_names
 from mmsub._version import __version__
 from mmsub.errors import MmsubError
+
+# torch reads this when it loads. By default its idle threads spin a hundred times as long, which
+# gains nothing alone, and makes training many times slower beside any other work on the same cores.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 if TYPE_CHECKING:
     from mmsub.checking import check

@@ -22,7 +22,7 @@ from mmsub.slides.jobs import Job, run_job
 _WORKERS_WITH_A_NETWORK, _WORKERS_WITHOUT = 2, 6
 _MAX_THREADS_WITHOUT_A_NETWORK = 3
 # Threads that spin while they wait would take the cores from those that read the slide.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "0"}
 _CRASHED = (
     "The worker died on this slide: the file is damaged, or memory ran out. Try again with "
     "--workers 1, or export the slide again."
