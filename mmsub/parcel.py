@@ -42,7 +42,11 @@ class Parcel:
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
+        path.touch()
+        usual_mode = path.stat().st_mode
         save_file(self.arrays, path, metadata={"meta": json.dumps(self.meta, sort_keys=True)})
+        # safetensors makes a file that only its owner can read, whatever the umask.
+        path.chmod(usual_mode)
 
     @classmethod
     def load(cls, path: Path) -> "Parcel":

@@ -13,11 +13,12 @@ from pydantic import (
     model_validator,
 )
 
+from mmsub.errors import MmsubError
 from mmsub.federation.question import Group
 from mmsub.fusion import Fusion
 from mmsub.modalities import Modality
 from mmsub.privacy.settings import Privacy
-from mmsub.settings import Settings, read_yaml, validate, with_overrides
+from mmsub.settings import Settings, read_yaml, unknown_name, validate, with_overrides
 
 MAX_CLASSES = 64
 MAX_MODALITIES = 12
@@ -118,5 +119,9 @@ def _find_study_file(path: Path) -> Path:
         return path
     package = Path(__file__).parent
     # A wheel holds the shipped studies inside the package, and a checkout beside it.
-    shipped = (root / "configs" / f"{path.stem}.yaml" for root in (package, package.parent))
-    return next((candidate for candidate in shipped if candidate.is_file()), path)
+    files = (file for root in (package.parent, package) for file in root.glob("configs/*.yaml"))
+    shipped = {file.stem: file for file in files if "example" not in file.stem}
+    if path.stem not in shipped:
+        hint = unknown_name("shipped study", path.stem, sorted(shipped))
+        raise MmsubError(f"There is no study file {path}. {hint}")
+    return shipped[path.stem]

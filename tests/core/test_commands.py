@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -101,3 +102,25 @@ def test_bad_input_is_explained_before_training(synthetic_files, tmp_path, file,
     arguments = (folder / "study.yaml", "--data", folder / "data.yaml", "--out", tmp_path / "out")
     assert message in mmsub("simulate", *arguments, fails=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_whoever_can_read_a_model_folder_can_read_its_weights(trained):
+    modes = {path.stat().st_mode for path in (trained / "model").rglob("*") if path.is_file()}
+    assert len(modes) == 1
+
+
+@pytest.mark.parametrize(("own", "spins"), [({}, 3000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_torchs_idle_threads_soon_give_up_their_cores(own, spins):
+    plain = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    shown = subprocess.check_output(
+        [sys.executable, "-c", "import mmsub, torch"],
+        env={**plain, **own, "OMP_DISPLAY_ENV": "verbose"},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
+
+
+def test_a_mistyped_study_gets_a_suggestion(synthetic_files):
+    error = mmsub("check", "tcga_brac", "--data", synthetic_files[1], fails=True)
+    assert "Did you mean 'tcga_brca'?" in error
