@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from mmsub.federation.site import Site
     from mmsub.study import Study
 
+_ARCHITECTURES = ("bert", "roberta", "xlm-roberta")
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _MAX_DESCRIPTION_BYTES = 32 << 20
 _DIGEST_BYTES = 32
@@ -32,6 +34,13 @@ def require_text_extra() -> None:
         )
 
 
+def check_architecture(config: Mapping[str, Any]) -> None:
+    if (found := config.get("model_type")) not in _ARCHITECTURES:
+        raise MmsubError(
+            f"The text model is a {found}. Choose one of: {', '.join(_ARCHITECTURES)}."
+        )
+
+
 def pretrained_folder(name: str) -> Path:
     """A folder, or a repository of the Hugging Face Hub, which is contacted only once."""
     require_text_extra()
@@ -42,8 +51,11 @@ def pretrained_folder(name: str) -> Path:
         if not folder.is_dir():
             cached = [try_to_load_from_cache(name, file) for file in _FILES]
             if not all(isinstance(path, str) for path in cached):
+                check_architecture(json.loads(Path(hf_hub_download(name, _FILES[0])).read_bytes()))
                 cached = [hf_hub_download(name, file) for file in _FILES]
             folder = Path(str(cached[0])).parent
+    except MmsubError:
+        raise
     except Exception as error:
         raise MmsubError(
             f"{name} is no folder, and its {', '.join(_FILES)} cannot be downloaded from the "

@@ -9,9 +9,8 @@ from transformers import AutoConfig, AutoModel
 from transformers.utils import logging
 
 from mmsub.errors import MmsubError
+from mmsub.networks.pretrained_text import check_architecture
 from mmsub.networks.torch.layers import skipping_initialisation
-
-_ARCHITECTURES = ("bert", "roberta", "xlm-roberta")
 
 
 class RecordEncoder(nn.Module):
@@ -19,8 +18,7 @@ class RecordEncoder(nn.Module):
 
     def __init__(self, config: Mapping[str, Any], classes: int, *, folder: Path | None) -> None:
         super().__init__()
-        if config.get("model_type") not in _ARCHITECTURES:
-            raise MmsubError(f"The text model must be one of: {', '.join(_ARCHITECTURES)}.")
+        check_architecture(config)
         # Other text in a config can name code to download.
         plain = {k: v for k, v in config.items() if isinstance(v, int | float) or k == "hidden_act"}
         settings = AutoConfig.for_model(config["model_type"], **plain)
