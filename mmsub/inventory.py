@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmsub.federation.question import Noise, PatientSum, Scope
-from mmsub.federation.steps import Steps, ask, together
-from mmsub.layout import Layout, agree_on_layout
+from mmsub.federation.steps import Steps, ask
+from mmsub.layout import Layout
 from mmsub.outputs import combination_numbers
 from mmsub.types import Floats, Integers, Mask, Shapes
 
@@ -77,11 +77,10 @@ class PatientCounts(PatientSum):
         yield np.hstack(parts)[chosen].astype(np.float32)
 
 
-def take_inventory(modalities: tuple[str, ...], noise: Noise | None) -> Steps[Inventory]:
+def take_inventory(layouts: Mapping[str, Layout], noise: Noise | None) -> Steps[Inventory]:
+    modalities = tuple(layouts)
     question = PatientCounts(modalities=modalities, noise=noise)
-    work: dict[str | None, Steps] = {name: agree_on_layout(name) for name in modalities}
-    results: dict[str | None, Any] = yield from together({**work, None: ask(question)})
-    total = results.pop(None)
+    total = yield from ask(question)
     if noise:
         # Most combinations have nobody, and their noise would otherwise add up to many patients.
         deviation = noise.multiplier * question.sensitivity()
@@ -93,7 +92,7 @@ def take_inventory(modalities: tuple[str, ...], noise: Noise | None) -> Steps[In
         total["combinations"] = held_out * shares / shares.sum()
     counts = {name: np.rint(values).clip(0).astype(np.int64) for name, values in total.items()}
     return Inventory(
-        layouts={name: results[name] for name in modalities},
+        layouts=layouts,
         classes=counts["classes"][-1],
         modality_classes=dict(zip(modalities, counts["classes"][:-1], strict=True)),
         modality_folds=dict(zip(modalities, counts["folds"], strict=True)),

@@ -1,6 +1,7 @@
 """Checking, from totals alone, that all sites mean the same by a modality's features."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from mmsub.errors import MmsubError
 from mmsub.federation.question import Question, Scope
-from mmsub.federation.steps import Steps, ask
+from mmsub.federation.steps import Steps, ask, together
 from mmsub.inputs import Inputs
 from mmsub.types import Arrays, Shapes
 
@@ -52,7 +53,11 @@ class LayoutBits(Question):
         return {"sites": np.array(1), "bits": np.unpackbits(np.frombuffer(packed, np.uint8))}
 
 
-def agree_on_layout(modality: str) -> Steps[Layout]:
+def agree_on_layouts(modalities: Iterable[str]) -> Steps[dict[str, Layout]]:
+    return together({name: _agree_on_layout(name) for name in modalities})
+
+
+def _agree_on_layout(modality: str) -> Steps[Layout]:
     total = yield from ask(LayoutBits(modality=modality))
     if not ((total["bits"] == 0) | (total["bits"] == total["sites"])).all():
         raise MmsubError(

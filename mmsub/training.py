@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 # The models spend the training patients' budget, and what follows them the held-out patients'.
 _INVENTORY_SHARE = 0.03
 _FUSION_SHARE = 0.4
-# The inventory, calibration and evaluation, and the delivery of the model.
-_OTHER_ROUNDS = 16
+# The layouts, the inventory, calibration and evaluation, and the delivery of the model.
+_OTHER_ROUNDS = 17
 # All that five modalities have.
 _MOST_COMBINATIONS = 31
 
@@ -66,6 +66,12 @@ def plan_privacy(study: "Study", modalities: Iterable[str]) -> dict[str, Noise]:
     privacy = study.privacy
     if privacy.epsilon is None:
         return {}
+    releases = planned_releases(study, modalities)
+    return plan_noise(releases, epsilon=privacy.epsilon, delta=privacy.delta)
+
+
+def planned_releases(study: "Study", modalities: Iterable[str]) -> Releases:
+    """Raises where the study alone shows that it cannot be trained with differential privacy."""
     rest = 1 - _INVENTORY_SHARE
     releases = {
         "inventory": Release("all", _INVENTORY_SHARE),
@@ -74,9 +80,10 @@ def plan_privacy(study: "Study", modalities: Iterable[str]) -> dict[str, Noise]:
     }
     weights = {name: study.modalities[name].budget_weight for name in modalities}
     for name, weight in weights.items():
-        share = rest * weight / sum(weights.values())
-        releases |= _part(f"modalities.{name}", study.modalities[name].model.releases(), share)
-    return plan_noise(releases, epsilon=privacy.epsilon, delta=privacy.delta)
+        section, share = study.modalities[name], rest * weight / sum(weights.values())
+        releases |= _part(f"modalities.{name}", section.model.releases(), share)
+        section.model.check_private_size(name, study, len(section.feature_names() or ()))
+    return releases
 
 
 def _part(prefix: str, releases: Releases, share: float) -> dict[str, Release]:

@@ -8,6 +8,7 @@ from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.federation.site import Site
 from mmsub.federation.steps import Result, Steps, together
 from mmsub.inventory import take_inventory
+from mmsub.layout import agree_on_layouts
 from mmsub.outputs import compute_outputs
 from mmsub.parcel import Parcel
 from mmsub.privacy.settings import Privacy
@@ -56,7 +57,8 @@ def _train(study: Study, cohort: Cohort) -> Steps[tuple[dict[str, Parcel], Parce
         raise MmsubError(f"No modality has {_FEWEST_WITH_A_MODALITY} patients to train on here.")
     card = SiteCard(modalities=held, mask_key="0" * 64, min_sites=1)
     roster = Roster(Agreement(study=study, sites={"alone": card}, nonce=""))
-    training = Training(study, roster, (yield from take_inventory(held, None)), {})
+    layouts = yield from agree_on_layouts(held)
+    training = Training(study, roster, (yield from take_inventory(layouts, None)), {})
     work = {name: study.modalities[name].model.train(name, training) for name in held}
     models = yield from together(work)
     held_out = {name: model.held_out for name, model in models.items()}

@@ -62,6 +62,9 @@ class Model(Plugin):
         """Logits of patients who were held out, given their inner folds."""
         return self.logits(held_out, inputs, study)
 
+    def check_private_size(self, modality: str, study: "Study", width: int) -> None:
+        """Raise if it is too large for differential privacy on `width` features: 0 if unknown."""
+
     def releases(self) -> Releases:
         """What `train` releases under differential privacy, with shares that add up to 1."""
         raise MmsubError(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from mmsub.inputs import Inputs
 from mmsub.networks.bags import BagNetwork
-from mmsub.networks.tabular import Width
+from mmsub.networks.tabular import Width, dense_weights
 from mmsub.parcel import Parcel
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ class Attention(BagNetwork):
         return AttentionHead(
             width, self.hidden, classes, dropout=self.dropout, attention=self.attention
         )
+
+    def hidden_weights(self, modality: str, study: "Study", width: int) -> int:
+        return dense_weights(width, *self.hidden, 2 * self.attention)
 
 
 PLUGIN = Attention

@@ -1,5 +1,6 @@
 """The paper's PNA network on each patient's graphs."""
 
+import itertools
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
@@ -86,6 +87,12 @@ class Pna(NetworkModel):
         """For each patient, nodes by classes, slide after slide. Their mean is the logits."""
         sizes = [sum(map(len, details.load())) for details in inputs.details]
         return self.scores_by_patient(fitted, inputs, study, sizes)
+
+    def hidden_weights(self, modality: str, study: "Study", width: int) -> int:
+        # A PNA layer maps two nodes to a message, then a node and 12 summaries of its messages to
+        # the new width, then that width to itself.
+        layers = (2 * a * a + 13 * a * b + b * b for a, b in itertools.pairwise(self.hidden))
+        return self.hidden[0] ** 2 + sum(layers)
 
     def releases(self) -> Releases:
         gradients = replace(super().releases()["gradients"], share=1 - _MEAN_SHARE)

@@ -11,7 +11,7 @@ from mmsub.linear.statistics import fit_scaling
 from mmsub.networks.model import NetworkModel
 from mmsub.networks.network import Batch, Batcher
 from mmsub.networks.scaling import public_scaling, scaled
-from mmsub.networks.tabular import Dropout, Widths
+from mmsub.networks.tabular import Dropout, Widths, dense_weights
 from mmsub.parcel import Parcel
 from mmsub.training import Training
 from mmsub.types import Floats, Integers
@@ -62,6 +62,9 @@ class BagNetwork(NetworkModel):
             return np.concatenate(bags), np.array([len(patches) for patches in bags])
 
         return batch
+
+    def hidden_weights(self, modality: str, study: "Study", width: int) -> int:
+        return dense_weights(width, *self.hidden)
 
     def patch_scores(self, fitted: Parcel, inputs: Inputs, study: "Study") -> list[Floats]:
         """For each patient, patches by classes: the logits that each patch stands for."""

@@ -13,7 +13,7 @@ from mmsub.models import Model, Trained
 from mmsub.networks.averaging import Fit, average, most_round_trips
 from mmsub.networks.imbalance import trained_log_prior
 from mmsub.networks.network import Network
-from mmsub.networks.private import descend
+from mmsub.networks.private import descend, refuse_too_large
 from mmsub.networks.task import Examples, Task
 from mmsub.parcel import Parcel
 from mmsub.privacy.plan import Release, Releases
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from mmsub.study import Study
 
 _MOST_SETUP_ROUNDS = 8
+# Half of what one piece holds, which leaves room for all that `hidden_weights` does not count.
+_MOST_PRIVATE_WEIGHTS = 4_000_000
 
 
 class NetworkModel(Network, Model):
@@ -124,6 +126,14 @@ class NetworkModel(Network, Model):
         return sum(
             _MOST_SETUP_ROUNDS + max(most_round_trips(v), v.private_steps + 2) for v in variants
         )
+
+    def hidden_weights(self, modality: str, study: "Study", width: int) -> int:
+        """The weights of its hidden layers, without biases, as far as they are known unbuilt."""
+        return 0
+
+    def check_private_size(self, modality: str, study: "Study", width: int) -> None:
+        weights = self.hidden_weights(modality, study, width)
+        refuse_too_large(modality, weights, limit=_MOST_PRIVATE_WEIGHTS)
 
     def releases(self) -> Releases:
         if self.candidates:

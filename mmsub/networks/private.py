@@ -13,7 +13,7 @@ from mmsub.networks.averaging import Fit, fitted_parcel, measure
 from mmsub.networks.imbalance import class_weights
 from mmsub.networks.network import Network
 from mmsub.networks.optimiser import ServerAdam
-from mmsub.networks.questions import NetworkQuestion
+from mmsub.networks.questions import PIECE, NetworkQuestion
 from mmsub.networks.task import Task
 from mmsub.parcel import Parcel
 from mmsub.types import Arrays, Floats, Mask, Shapes
@@ -22,13 +22,11 @@ if TYPE_CHECKING:
     from mmsub.federation.site import Site
     from mmsub.study import Study
 
-MAX_PRIVATE_WEIGHTS = 4_000_000
-
 
 class StartingWeights(NetworkQuestion):
     reads_patients = False
 
-    length: int = Field(ge=1, le=MAX_PRIVATE_WEIGHTS)
+    length: int = Field(ge=1, le=PIECE)
 
     def shapes(self, study: "Study") -> Shapes:
         return {"sites": (), "weights": (self.length,)}
@@ -64,19 +62,19 @@ class PatientGradients(NetworkQuestion, PatientSum):
             yield block * factors[:, None].astype(np.float32)
 
 
-def check_private_size(weights: int, name: str) -> None:
-    if weights > MAX_PRIVATE_WEIGHTS:
+def refuse_too_large(name: str, weights: int, *, limit: int) -> None:
+    if weights > limit:
         raise MmsubError(
             f"The {name} network is too large for differential privacy, which needs each "
             f"patient's own gradient: it has {weights:,} weights or more, and the limit is "
-            f"{MAX_PRIVATE_WEIGHTS:,}. Make it narrower, or use the linear model."
+            f"{limit:,}. Make it narrower, or use the linear model."
         )
 
 
 def descend(task: Task, network: Network, noise: Noise) -> Steps[Fit]:
     """A fixed number of steps. The mean of the later half ships, which evens out the noise."""
     size, trainable = yield from measure(task)
-    check_private_size(size, str(task.modality))
+    refuse_too_large(str(task.modality), size, limit=PIECE)
     if trainable < size:
         raise MmsubError(
             f"The {task.modality} network has BatchNorm, which mixes patients and so breaks "

@@ -8,13 +8,12 @@ from pydantic import Field
 
 from mmsub.federation.steps import Steps
 from mmsub.inputs import Inputs
+from mmsub.modalities._genes import gene_table
 from mmsub.networks.genes import fit_genes, gene_names, gene_scores
 from mmsub.networks.model import NetworkModel
 from mmsub.networks.network import Batcher
-from mmsub.networks.private import check_private_size
 from mmsub.networks.scaling import fit_features, scaled, scaled_with_neighbours
 from mmsub.parcel import Parcel
-from mmsub.privacy.plan import Releases
 from mmsub.training import Training
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ class TabularNetwork(NetworkModel):
     neighbours: int = Field(default=5, ge=0)
 
     def set_up(self, modality: str, training: Training) -> Steps[Parcel]:
-        if self.inputs == "auto" and training.study.modalities[modality].kind == "cnv":
+        if self._takes_genes(modality, training.study):
             return fit_genes(modality, training)
         return fit_features(modality, training, max_missing=self.max_missing)
 
@@ -93,6 +92,13 @@ class TabularNetwork(NetworkModel):
             names = [inputs.feature_names[column] for column in fitted["kept"]]
         return restore(examples, [fitted["weights"]]).eval(), torch.from_numpy(scores), names
 
-    def releases(self) -> Releases:
-        check_private_size(sum(a * b for a, b in itertools.pairwise(self.hidden)), self.kind)
-        return super().releases()
+    def hidden_weights(self, modality: str, study: "Study", width: int) -> int:
+        first = len(gene_table().symbols) if self._takes_genes(modality, study) else width
+        return dense_weights(first, *self.hidden)
+
+    def _takes_genes(self, modality: str, study: "Study") -> bool:
+        return self.inputs == "auto" and study.modalities[modality].kind == "cnv"
+
+
+def dense_weights(*widths: int) -> int:
+    return sum(before * after for before, after in itertools.pairwise(widths))

@@ -1,13 +1,25 @@
-"""Stopping, once patients are counted, a training that would fail or break the floors."""
+"""Stopping a training that would fail or break the floors, as early as that can be known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from mmsub.errors import MmsubError
+from mmsub.layout import Layout
 from mmsub.run_state import Earlier
+from mmsub.study import Study
 from mmsub.training import Training
 
 
-def check_inventory(training: Training, earlier: Earlier | None) -> None:
+def check_layouts(study: Study, layouts: Mapping[str, Layout], earlier: Earlier | None) -> None:
+    for name, layout in layouts.items():
+        if earlier and earlier.layouts.get(name, layout) != layout:
+            raise MmsubError(
+                f"The {name} features differ from those of the earlier run. Train from the start."
+            )
+        if study.privacy.epsilon is not None:
+            study.modalities[name].model.check_private_size(name, study, layout.width)
+
+
+def check_inventory(training: Training) -> None:
     problems = list(_too_few(training))
     if not training.noise:
         problems += _thin_classes(training)
@@ -16,11 +28,6 @@ def check_inventory(training: Training, earlier: Earlier | None) -> None:
             "These counts are noisy: a private study needs a few hundred patients. Counting has "
             "spent part of each deployed site's budget, which 'mmsub client audit' shows."
         )
-    for name, layout in training.inventory.layouts.items():
-        if earlier and earlier.layouts.get(name, layout) != layout:
-            problems.append(
-                f"The {name} features differ from those of the earlier run. Train from the start."
-            )
     if problems:
         raise MmsubError("\n".join(problems))
 

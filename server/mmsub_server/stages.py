@@ -12,6 +12,7 @@ from mmsub.errors import MmsubError, Problems
 from mmsub.federation.agreement import Roster
 from mmsub.federation.steps import Steps, ask, together
 from mmsub.inventory import take_inventory
+from mmsub.layout import agree_on_layouts
 from mmsub.model_folder import FusedModel
 from mmsub.models import Trained
 from mmsub.progress import log
@@ -20,7 +21,7 @@ from mmsub.run_state import Earlier
 from mmsub.study import Study
 from mmsub.training import Training, plan_privacy
 from mmsub_server.federation import Federation
-from mmsub_server.inventory_checks import check_inventory
+from mmsub_server.inventory_checks import check_inventory, check_layouts
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,12 @@ def train(federation: Federation, *, earlier: Earlier | None = None) -> Outcome:
     new = [name for name in modalities if name not in kept]
     noise = plan_privacy(study, new)
 
-    inventory = federation.run("inventory", take_inventory(modalities, noise.get("inventory")))
+    # This has a round of its own, so that sites whose files do not fit spend no privacy.
+    layouts = federation.run("layouts", agree_on_layouts(modalities))
+    check_layouts(study, layouts, earlier)
+    inventory = federation.run("inventory", take_inventory(layouts, noise.get("inventory")))
     training = Training(study, roster, inventory, noise)
-    check_inventory(training, earlier)
+    check_inventory(training)
     work = {name: study.modalities[name].model.train(name, training) for name in new}
     trained = federation.run("modality models", together(work))
     # Each model keeps the number of its run, so that a later run can add up the privacy spent.

@@ -14,6 +14,7 @@ from benchmarks.crashes import THREE_HOSPITALS
 from mmsub.errors import MmsubError
 from mmsub.federation.refusal import Code
 from mmsub.inventory import take_inventory
+from mmsub.layout import Layout
 from mmsub_client.client_app import build_client_app
 from mmsub_client.duty import SiteGate
 from mmsub_server.federation import Federation
@@ -42,7 +43,8 @@ def apps_of(gates):
 def count(grid, gates, **options):
     federation = Federation(grid, gates["A"].agreement, nodes=NODES, **options)
     federation.call_roll()
-    return federation.run("inventory", take_inventory(("cnv", "clinical", "image"), None))
+    layouts = dict.fromkeys(("cnv", "clinical", "image"), Layout(1, ""))
+    return federation.run("inventory", take_inventory(layouts, None))
 
 
 def garbage(frame):
@@ -153,7 +155,7 @@ def run_until_a_falls_silent(consortium, rounds, **options):
 def test_going_on_without_a_site_that_has_contributed_needs_its_consent(consortium):
     with pytest.raises(Stop):
         run_until_a_falls_silent(consortium, 4)
-    with pytest.raises(MmsubError, match="C has contributed, and has not consented"):
+    with pytest.raises(MmsubError, match="C may have contributed, and has not consented"):
         consortium.coordinator.run(without=["C"])
     # The sites hold to this whatever the coordinator remembers.
     for record in consortium.coordinator.folder.glob("runs/*"):

@@ -16,7 +16,10 @@ from mmsub.networks.torch.gradients import patient_gradients
 from mmsub.networks.torch.weights import flatten, restore
 from mmsub.parcel import Parcel
 from mmsub.privacy.mechanism import clipped_sum
+from mmsub.study import load_study
 from mmsub.training import plan_privacy
+from mmsub_server.stages import train
+from mmsub_simulation.hospitals import federate, open_gates
 from tests.networks.test_trainer import WithBatchNorm, study_of, study_with
 from tests.support import fused_probabilities, make_cohort, make_study, run, run_recording_totals
 
@@ -110,6 +113,42 @@ def test_a_private_network_learns_from_nothing_but_its_planned_noisy_sums():
 def test_what_breaks_the_accounting_is_refused_before_any_question(keys, reason):
     with pytest.raises(MmsubError, match=reason):
         plan_privacy(make_study(["x"], **keys, **{"privacy.epsilon": 8}), ["x"])
+
+
+def spent_before_refusal(gates, reason):
+    with pytest.raises(MmsubError, match=reason):
+        federate(gates, train)
+    return {gate.logbook.ledger.epsilon for gate in gates}
+
+
+def test_a_network_too_large_for_the_sites_features_costs_no_privacy():
+    model = {"kind": "mlp", "hidden": [8192]}
+    study = make_study(["x"], **{"modalities.x.model": model, "privacy.epsilon": 8})
+    gates = open_gates(study, make_cohort(widths={"x": 500}))
+    assert spent_before_refusal(gates, "4,096,000 weights") == {0}
+
+
+def test_sites_with_unlike_features_spend_no_privacy():
+    gates = open_gates(make_study(["x"], **{"privacy.epsilon": 8}), make_cohort(widths={"x": 8}))
+    inputs = gates[0].site.cohort.inputs
+    inputs["x"] = replace(inputs["x"], layout="another encoder")
+    assert spent_before_refusal(gates, "features differ") == {0}
+
+
+@pytest.mark.parametrize(
+    ("modality", "model"),
+    [
+        ("image", {"kind": "patches", "hidden": [300, 200]}),
+        ("image", {"kind": "attention", "hidden": [300], "attention": 100}),
+        ("graph", {"kind": "pna", "hidden": [300, 100, 50]}),
+    ],
+)
+def test_the_planned_size_is_nearly_that_of_the_built_network(modality, model):
+    study = load_study({"classes": ["a", "b"], "modalities": {modality: {"model": model}}})
+    network = study.modalities[modality].model
+    setup = Parcel({"kept": np.arange(40), "degrees": np.ones(8, int)}, {"batch_norm": False})
+    built = len(flatten(network.build(setup, None, study, starting=True)))
+    assert 0.96 * built < network.hidden_weights(modality, study, 40) <= built
 
 
 def test_batch_norm_is_refused():

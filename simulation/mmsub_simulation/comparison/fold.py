@@ -11,6 +11,7 @@ from mmsub.folds import HELD_OUT_FOLD, inner_folds
 from mmsub.fusion import Fusion
 from mmsub.inputs import Inputs
 from mmsub.inventory import take_inventory
+from mmsub.layout import agree_on_layouts
 from mmsub.models import Model
 from mmsub.outputs import compute_outputs
 from mmsub.parcel import Parcel
@@ -103,6 +104,7 @@ def fused_probabilities(
 def _fit_fusion(federation: Federation, models: Mapping[str, Parcel]) -> Parcel:
     study = federation.agreement.study
     noise = plan_privacy(study, ())
-    inventory = federation.run("inventory", take_inventory(tuple(models), noise.get("inventory")))
+    layouts = federation.run("layouts", agree_on_layouts(models))
+    inventory = federation.run("inventory", take_inventory(layouts, noise.get("inventory")))
     training = Training(study, federation.roster, inventory, noise)
     return federation.run("fusion", study.fusion.train(models, training))

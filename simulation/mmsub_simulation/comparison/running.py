@@ -1,7 +1,7 @@
 """Cross-validating every fusion on every combination of modalities."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -86,7 +86,8 @@ def compare(
     probabilities: dict[Entry, Floats] = defaultdict(lambda: np.full(shape, np.nan))
     with progress("Comparing", len(tests) * (len(held) + len(work))) as advance:
         for position, test in tests:
-            for entry, values in _run_fold(studies[position], cohort, test, chosen, work, saved):
+            own, announce = studies[position], partial(advance, 0)
+            for entry, values in _run_fold(own, cohort, test, chosen, work, saved, announce):
                 probabilities[entry][position, test] = values
                 advance()
 
@@ -116,9 +117,11 @@ def _run_fold(
     fusions: Mapping[str, Fusion],
     work: Sequence[tuple[tuple[str, ...], str]],
     saved: SavedSteps,
+    announce: Callable[[str], None],
 ) -> Iterator[tuple[Entry, Floats]]:
     """The test patients' probabilities. They are NaN for those who lack one of the modalities."""
     key = (study.model_dump_json(exclude={"fusion"}), test.tobytes())
+    announce("the modality models")
     stored = saved.get(key, partial(model_outputs, study, cohort, test))
     for name in study.modalities:
         if name in stored:
@@ -127,6 +130,7 @@ def _run_fold(
     for modalities, name in work:
         if lacking := [modality for modality in modalities if modality not in stored]:
             raise MmsubError(f"A fold has no model of {lacking[0]}. Leave it out of --combination.")
+        announce(f"{name} on {'+'.join(modalities)}")
         fit = partial(
             fused_probabilities,
             study,
