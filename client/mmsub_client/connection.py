@@ -84,7 +84,9 @@ def _refusal(response: httpx.Response, address: str) -> MmsubError:
             f"Its own says {response.headers.get('date')!r}. Run `timedatectl set-ntp true` on "
             "whichever is wrong."
         )
-    return Unreachable(f"{address} answered with HTTP status {response.status_code}.")
+    return Unreachable(
+        f"{address} answered with HTTP status {response.status_code}, as it can while it restarts."
+    )
 
 
 def _failure(error: BaseException, address: str) -> MmsubError:

@@ -12,7 +12,8 @@ from mmsub.deployment.status import Status, is_running, read_status
 from mmsub.errors import MmsubError, Problems
 from mmsub.federation.agreement import Agreement
 from mmsub.privacy.policy import Policy, load_policy
-from mmsub.settings import validate
+from mmsub.progress import log
+from mmsub.settings import unknown_name, validate
 from mmsub_client import rules
 from mmsub_client.audit_report import audit_report
 from mmsub_client.holdings import mismatches, read_holdings
@@ -63,19 +64,21 @@ class Hospital:
         folder: Path | str,
         invitation: Path | str,
         *,
-        name: str,
-        data: Path | str,
+        name: str | None = None,
+        data: Path | str | None = None,
         policy: Path | str | None = None,
     ) -> Self:
         """Make the keys, the policy file and the card.
 
-        Run again, it takes the new invitation, name or data file, and keeps the keys, the policy
-        and the logbook.
+        Run again, it takes the new invitation, and any new name or data file. It keeps the keys,
+        the policy and the logbook.
         """
         self = cls(folder)
+        if (name is None or data is None) and not self._profile_file.exists():
+            raise MmsubError(f"{folder} is new, so give both --name and --data.")
         values = {
-            "name": name,
-            "data": Path(data).absolute(),
+            "name": self.profile.name if name is None else name,
+            "data": self.profile.data if data is None else Path(data).absolute(),
             "invitation": Invitation.load(invitation),
         }
         profile = validate(Profile, values, origin="mmsub client init")
@@ -132,6 +135,10 @@ class Hospital:
 
     def _write_card(self, cohort: Cohort) -> Card:
         profile, policy = self.profile, self.policy
+        known = list(profile.invitation.study.modalities)
+        # Not an error, because a policy outlasts a study.
+        for name in sorted(set(policy.modalities or ()) - set(known)):
+            log.warning("%s: %s", self.policy_file, unknown_name("modality", name, known))
         site = policy.card(cohort.inputs, **self.keys.public)
         if problems := mismatches(site, cohort, profile.invitation.study, policy):
             raise MmsubError("\n".join(problems))

@@ -25,7 +25,12 @@ def run_node(hospital: Hospital) -> Path:
     agreement, results = hospital.agreement, hospital.results
     over = end_mark(hospital, agreement).exists
     with running(hospital.folder, agreement.fingerprint) as board:
-        if not over():
+        if over():
+            log.warning(
+                "The study that this site approved is over, so nothing was run. For a new one, run "
+                "`mmsub client approve` on its agreement."
+            )
+        else:
             with closing(SiteGate(hospital, board.post)) as gate:
                 log.info("Read %d patients.", len(gate.site.cohort))
                 app = build_client_app(

@@ -36,7 +36,7 @@ def check_budget(study: Study, policy: Policy, ledger: Ledger, run: Run | None =
             Code.BUDGET,
             f"The study needs epsilon {epsilon:g}, and {spent:.3g} of this site's "
             f"{policy.epsilon_budget:g} is spent. Ask for a lower privacy.epsilon, or raise "
-            "epsilon_budget in the policy.",
+            "epsilon_budget in the policy and restart the node if it is running.",
         )
 
 

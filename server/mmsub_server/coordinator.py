@@ -51,7 +51,7 @@ class Coordinator:
     def init(
         cls,
         folder: Path | str,
-        study: StudyLike,
+        study: StudyLike | None = None,
         *,
         address: str,
         overrides: Mapping[str, Any] | None = None,
@@ -65,18 +65,21 @@ class Coordinator:
         Args:
             certificate: With `key`, the coordinator's own. Both are read where they lie.
             authority: Who signed that certificate, unless the hospitals' systems trust it already.
-            overwrite: Replace the certificate and the invitation. Enrolled sites stay.
+            overwrite: Replace the certificate and the invitation. Enrolled sites stay, and with no
+                `study` so does the study.
         """
         self, host = cls(folder), split_address(address)[0]
         before = self.register if self.register_file.exists() else None
         if before and not overwrite:
             raise MmsubError(f"{folder} is set up already. Choose another, or add --overwrite.")
+        if study is None and not before:
+            raise MmsubError("Name a study, as in `mmsub server init tcga_brca --address ...`.")
         if bool(certificate) != bool(key) or (authority and not certificate):
             raise MmsubError("To use your own certificate, give both --certificate and --key.")
         values = {
             "address": address,
             "authority": authority and Path(authority).read_text("ascii", "ignore"),
-            "study": _deployed_study(study, overrides),
+            "study": _deployed_study(self.invitation.study if study is None else study, overrides),
         }
         invitation = validate(Invitation, values, origin="mmsub server init")
         if certificate and key:
@@ -86,6 +89,8 @@ class Coordinator:
             files = Path("tls", "certificate.pem"), Path("tls", "key.pem")
             signer = make_certificate(host, self.folder / files[0], self.folder / files[1])
             invitation = invitation.model_copy(update={"authority": signer})
+        if before and study is not None:
+            log.info("The study is now the one given here, without any earlier --set.")
         invitation.save(self.invitation_file)
         kept = before.model_dump(include={"sites", "revoked"}) if before else {}
         Register(certificate=files[0], key=files[1], **kept).save(self.register_file)
@@ -102,7 +107,8 @@ class Coordinator:
     @property
     def agreement(self) -> Agreement:
         if not self.agreement_file.exists():
-            raise MmsubError(f"{self.folder} has no agreement yet. Run `mmsub server propose`.")
+            step = "add" if not self.register.sites else "propose"
+            raise MmsubError(f"{self.folder} has no agreement yet. Run `mmsub server {step}`.")
         return Proposal.load(self.agreement_file).agreement
 
     def add(self, *cards: Path | str) -> dict[str, SiteCard]:
@@ -111,27 +117,45 @@ class Coordinator:
         sites = dict(register.sites)
         for card in map(Card.load, cards):
             if card.site.node_key in register.revoked:
-                raise MmsubError(f"The key of {card.name!r} was revoked. It must make new keys.")
+                raise MmsubError(
+                    f"The key of {card.name!r} was revoked. For new keys, it deletes only the keys "
+                    "folder in its own, and runs `mmsub client init` again."
+                )
             if sites.get(card.name, card.site).node_key != card.site.node_key:
                 raise MmsubError(
                     f"{card.name!r} is enrolled with another key. Revoke that one first, or have "
                     "this hospital choose another name."
                 )
+            for name, site in sites.items():
+                if site.node_key == card.site.node_key and name != card.name:
+                    raise MmsubError(
+                        f"{card.name!r} has a key of {name!r}. If that hospital changed its name, "
+                        "first take the old one off with `mmsub server remove`. Another hospital "
+                        "needs keys of its own, from `mmsub client init` in a new folder."
+                    )
             sites[card.name] = added[card.name] = card.site
         check_distinct(sites)
         register.model_copy(update={"sites": dict(sorted(sites.items()))}).save(self.register_file)
         return added
 
+    def remove(self, name: str) -> None:
+        """Take a hospital off the list, until its card is added again. A run with it stops."""
+        self._register_without(name).save(self.register_file)
+
     def revoke(self, name: str) -> None:
-        """Refuse a hospital's key from now on. A run that includes it stops."""
+        """Remove a hospital, and refuse its key for good."""
+        register = self._register_without(name)
+        revoked = (*register.revoked, self.register.sites[name].node_key)
+        register.model_copy(update={"revoked": revoked}).save(self.register_file)
+
+    def _register_without(self, name: str) -> Register:
         register = self.register
         if not register.sites:
-            raise MmsubError("No site is enrolled, so there is none to revoke.")
+            raise MmsubError("No site is enrolled. Check --folder.")
         if name not in register.sites:
             raise MmsubError(unknown_name("site", name, list(register.sites)))
         sites = {other: card for other, card in register.sites.items() if other != name}
-        revoked = (*register.revoked, register.sites[name].node_key)
-        register.model_copy(update={"sites": sites, "revoked": revoked}).save(self.register_file)
+        return register.model_copy(update={"sites": sites})
 
     def propose(
         self,
@@ -143,23 +167,28 @@ class Coordinator:
         """Write the agreement between the enrolled sites, for each of them to approve.
 
         If neither the study nor the sites have changed it stays as it is, unless `again` asks for
-        another training.
+        another training of the last agreement's study.
         """
+        from mmsub.training import planned_releases
         from mmsub_server.stages import held_modalities
 
         sites, invitation = self.register.sites, self.invitation
         if not sites:
             raise MmsubError("No site is enrolled. Run `mmsub server add` on their cards.")
-        chosen = _deployed_study(invitation.study if study is None else study, overrides)
-        values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16)}
-        agreement = validate(Agreement, values, origin="The agreement")
-        held_modalities(chosen, Roster(agreement))
+        current = None
         # There may be none yet, or only one from another version of mmsub.
         with suppress(MmsubError):
             current = self.agreement
-            same = current.model_dump(exclude={"nonce"}) == agreement.model_dump(exclude={"nonce"})
-            if same and not again:
-                return current
+        last = current.study if current and again else invitation.study
+        chosen = _deployed_study(last if study is None else study, overrides)
+        values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16)}
+        agreement = validate(Agreement, values, origin="The agreement")
+        held = held_modalities(chosen, Roster(agreement))
+        if chosen.privacy.epsilon is not None:
+            planned_releases(chosen, held)
+        terms = agreement.model_dump(exclude={"nonce"})
+        if current and not again and current.model_dump(exclude={"nonce"}) == terms:
+            return current
         if is_running(self.folder):
             raise MmsubError("The last agreement is still running. Stop `mmsub server run` first.")
         invitation.model_copy(update={"study": chosen}).save(self.invitation_file)

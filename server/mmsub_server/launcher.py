@@ -63,7 +63,7 @@ def launch(
         listen: The `host:port` to listen on, where a router forwards the invitation's address.
         open_grid: Takes `open_link`'s place inside Flower's own runtime.
     """
-    agreement = coordinator.agreement
+    agreement, wanted = coordinator.agreement, out and Path(out).absolute()
     with running(coordinator.folder, agreement.fingerprint) as board:
         reached = Milestones.of(coordinator.folder, agreement)
         if reached.written and reached.out:
@@ -71,7 +71,7 @@ def launch(
             out, due = reached.out, set(reached.sites) - set(reached.released)
             cards = {name: card for name, card in coordinator.register.sites.items() if name in due}
         else:
-            out = Path(out or results_folder(coordinator.folder, agreement)).absolute()
+            out = wanted or results_folder(coordinator.folder, agreement).absolute()
             outputs = [out / name for name in OUTPUTS]
             check_outputs(outputs, overwrite=overwrite or out == reached.out)
             earlier = load_earlier(Path(start_from), agreement.study) if start_from else None
@@ -87,6 +87,12 @@ def launch(
                     nodes = _train(federation, earlier, out, reached)
                 _release(Exchange(grid, f"query.{FAREWELL}"), nodes, watch, reached)
         board.post(stage="finished", round=None, awaited=[], note=f"The results are in {out}.")
+    if not (out / "model").is_dir():
+        raise MmsubError(
+            f"The results were written to {out}, but are not there now. Move them back."
+        )
+    if wanted and wanted != out:
+        raise MmsubError(f"The results are in {out} already. Copy them from there.")
     return out
 
 
@@ -118,8 +124,8 @@ def _taking_part(
             raise MmsubError(f"--without: {unknown_name('site', name, list(agreement.sites))}")
         if name in contributors and not agreement.sites[name].may_be_left_behind:
             raise MmsubError(
-                f"{name} has contributed, and has not consented to being left behind: totals with "
-                "and without it would show its own sums. Wait for it."
+                f"{name} may have contributed, and has not consented to being left behind: totals "
+                "with and without it would show its own sums. Wait for it."
             )
     roster = Roster(agreement, agreement.sites.keys() - set(without))
     if contributors and (late := sorted(roster.cards.keys() - set(contributors))):

@@ -161,8 +161,8 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         raise MmsubError(
-            f"Cannot listen on port {port}: {error.strerror}. Stop what is using it, or choose "
-            "another with --listen."
+            f"Cannot listen on port {port}: {error.strerror}. Stop what is using it, or give "
+            "the hospitals another port: `mmsub server init --address HOST:PORT --overwrite`."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -14,7 +14,7 @@ _LONGEST_SILENCE_SECONDS = 600
 
 
 class Watch:
-    """A `Federation`'s `on_wait`. It raises, at once too, if one of `cards` is revoked."""
+    """A `Federation`'s `on_wait`. It raises, at once too, if one of `cards` is not enrolled."""
 
     def __init__(self, coordinator: Coordinator, cards: Mapping[str, SiteCard], board: Board):
         self._coordinator = coordinator
@@ -42,10 +42,10 @@ class Watch:
         if self._register_stamp == (file.st_ino, file.st_mtime_ns):
             return
         self._register_stamp = file.st_ino, file.st_mtime_ns
-        revoked = self._coordinator.register.revoked
+        enrolled = {card.node_key for card in self._coordinator.register.sites.values()}
         for name, card in self._cards.items():
-            if card.node_key in revoked:
+            if card.node_key not in enrolled:
                 raise MmsubError(
-                    f"The key of {name!r} is revoked. Go on with --without, or run "
+                    f"{name!r} is revoked or removed. Go on with --without, or run "
                     "`mmsub server propose` for an agreement between the others."
                 )

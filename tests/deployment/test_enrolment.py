@@ -130,6 +130,64 @@ def test_one_hospital_cannot_be_enrolled_twice(consortium):
             consortium.coordinator.add(card)
 
 
+def test_a_hospital_can_be_renamed_or_come_back_with_new_keys(consortium):
+    hospital, coordinator = consortium.hospitals["C"], consortium.coordinator
+    keys = hospital.keys.public
+    Hospital.init(hospital.folder, coordinator.invitation_file, name="Central")
+    with pytest.raises(MmsubError, match="mmsub server remove"):
+        coordinator.add(hospital.card_file)
+    coordinator.remove("C")
+    with pytest.raises(MmsubError, match="'C' is revoked or removed"):
+        coordinator.run()
+    coordinator.add(hospital.card_file)
+    assert coordinator.propose().sites["Central"].node_key == keys["node_key"]
+
+    coordinator.revoke("Central")
+    shutil.rmtree(hospital.folder / "keys")
+    Hospital.init(hospital.folder, coordinator.invitation_file)
+    assert coordinator.add(hospital.card_file)["Central"].node_key != keys["node_key"]
+
+
+def test_a_new_address_keeps_the_study(study, consortium):
+    coordinator = consortium.coordinator
+    proposed = coordinator.propose(overrides={"seed": 5}).study
+    Coordinator.init(coordinator.folder, address="localhost:9444", overwrite=True)
+    assert coordinator.invitation.address == "localhost:9444"
+    assert coordinator.propose().study == proposed
+    Coordinator.init(coordinator.folder, study, address="localhost", overwrite=True)
+    assert coordinator.propose(again=True).study == proposed
+
+
+def test_a_first_init_says_what_it_needs(tmp_path, coordinator):
+    with pytest.raises(MmsubError, match="Name a study"):
+        Coordinator.init(tmp_path / "c", address="localhost")
+    with pytest.raises(MmsubError, match="--name and --data"):
+        Hospital.init(tmp_path / "h", coordinator.invitation_file, name="H")
+    with pytest.raises(MmsubError, match="check --folder"):
+        Coordinator(tmp_path / "typo").run()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"fusion": "transformer"},
+        {"modalities.cnv.model": {"kind": "snn", "hidden": [256, 64]}},
+        {"modalities.clinical.model": "text"},
+    ],
+)
+def test_what_differential_privacy_rules_out_is_not_proposed(consortium, keys):
+    before = consortium.coordinator.agreement
+    with pytest.raises(MmsubError, match="differential privacy"):
+        consortium.coordinator.propose(overrides={"privacy.epsilon": 8, **keys})
+    assert consortium.coordinator.agreement == before
+
+
+def test_a_mistyped_modality_in_a_policy_is_named(consortium, caplog):
+    set_policy(consortium.hospitals["A"], modalities=["cnv", "clinicl"])
+    consortium.hospitals["A"].card()
+    assert "Did you mean 'clinical'?" in caplog.text
+
+
 def test_a_site_column_does_not_split_a_site(tmp_path, coordinator, split):
     hospital = Hospital.init(tmp_path / "h", coordinator.invitation_file, name="H", data=split[1])
     assert hospital.doctor()[0].text.startswith("320 patients")

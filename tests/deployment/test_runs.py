@@ -31,7 +31,7 @@ def mmsub(*arguments):
     return result.output
 
 
-def test_three_hospitals_get_the_simulations_model(consortium, simulated):
+def test_three_hospitals_get_the_simulations_model(consortium, simulated, caplog):
     coordinator = consortium.coordinator
     for party in ("A", "B", COORDINATOR):
         consortium.start(party)
@@ -50,8 +50,16 @@ def test_three_hospitals_get_the_simulations_model(consortium, simulated):
     assert "The log is whole" in mmsub("client", "audit", "--folder", waiting.folder)
     assert not list(waiting.logbook_folder.glob("answers/*"))
     # Run again, both sides say where the results are, and need no network.
-    assert str(waiting.results) in mmsub("client", "run", "--folder", waiting.folder)
+    assert waiting.run() == waiting.results
+    assert "approved is over" in caplog.text
+    report = waiting.results / "report.html"
+    assert report.exists() and str(report) in mmsub("client", "run", "--folder", waiting.folder)
     assert "Model: " in mmsub("server", "run", "--folder", coordinator.folder)
+    with pytest.raises(MmsubError, match="Copy them from there"):
+        coordinator.run(coordinator.folder / "elsewhere")
+    (coordinator.folder / "results").rename(coordinator.folder / "moved")
+    with pytest.raises(MmsubError, match="not there now"):
+        coordinator.run()
 
 
 def test_the_commands_with_every_default_train_privately(tmp_path, synthetic_files, monkeypatch):
@@ -100,7 +108,7 @@ def test_revoking_a_site_stops_a_run_that_includes_it(consortium):
     wait_until(lambda: consortium.coordinator.status().awaited)
     consortium.coordinator.revoke("C")
     assert consortium.processes[COORDINATOR].wait(60) == 1
-    assert "Error: The key of 'C' is revoked" in consortium.log(COORDINATOR)
+    assert "Error: 'C' is revoked" in consortium.log(COORDINATOR)
 
 
 def test_tcga_brca_over_five_hospitals_gets_the_simulations_model(tmp_path, shared_data):

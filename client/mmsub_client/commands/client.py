@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mmsub.commands._options import DataOption
 from mmsub.errors import MmsubError
 
 if TYPE_CHECKING:
@@ -25,12 +24,15 @@ def register(app: typer.Typer) -> None:
 @client.command()
 def init(
     invitation: Annotated[Path, typer.Argument(help="The coordinator's invitation file.")],
-    name: Annotated[str, typer.Option(help="What the others will call this hospital.")],
-    data: DataOption,
+    name: Annotated[str | None, typer.Option(help="What the others will call this site.")] = None,
+    data: Annotated[Path | None, typer.Option(help="This hospital's data file.")] = None,
     policy: Annotated[Path | None, typer.Option(help="A policy file to start from.")] = None,
     folder: Folder = FOLDER,
 ) -> None:
-    """Make this hospital's keys, its policy file, and the card for the coordinator."""
+    """Make this hospital's keys, its policy file, and the card for the coordinator.
+
+    The first time, it needs --name and --data.
+    """
     from mmsub_client.hospital import Hospital
 
     hospital = Hospital.init(folder, invitation, name=name, data=data, policy=policy)
@@ -70,7 +72,8 @@ def approve(
 @client.command()
 def run(folder: Folder = FOLDER) -> None:
     """Answer the coordinator until the study is over. After a crash, the same command resumes."""
-    typer.echo(f"Model: {_hospital(folder).run() / 'model'}")
+    results = _hospital(folder).run()
+    typer.echo(f"Model: {results / 'model'}\nReport: {results / 'report.html'}")
 
 
 @client.command()

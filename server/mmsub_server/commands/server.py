@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mmsub.commands._options import OverwriteOption, SetOption, StudyArgument, parse_overrides
+from mmsub.commands._options import OverwriteOption, SetOption, parse_overrides
 
 Folder = Annotated[Path, typer.Option("--folder", help="The coordinator's own folder.")]
 FOLDER = Path("coordinator")
@@ -19,8 +19,11 @@ def register(app: typer.Typer) -> None:
 
 @server.command()
 def init(
-    study: StudyArgument,
     address: Annotated[str, typer.Option(help="The HOST:PORT that hospitals will dial.")],
+    study: Annotated[
+        Path | None,
+        typer.Argument(help="A study file or a shipped study's name. --overwrite keeps the last."),
+    ] = None,
     folder: Folder = FOLDER,
     assignments: SetOption = None,
     certificate: Annotated[Path | None, typer.Option(help="Your own, with its chain.")] = None,
@@ -61,8 +64,17 @@ def add(
 
 
 @server.command()
+def remove(name: Annotated[str, typer.Argument(help="The site.")], folder: Folder = FOLDER) -> None:
+    """Take a hospital off the list. Its card can be added again, under another name too."""
+    from mmsub_server.coordinator import Coordinator
+
+    Coordinator(folder).remove(name)
+    typer.echo(f"Removed {name}.")
+
+
+@server.command()
 def revoke(name: Annotated[str, typer.Argument(help="The site.")], folder: Folder = FOLDER) -> None:
-    """Refuse a hospital's key from now on."""
+    """Remove a hospital, and refuse its key for good."""
     from mmsub_server.coordinator import Coordinator
 
     Coordinator(folder).revoke(name)
@@ -82,6 +94,9 @@ def propose(
     coordinator = Coordinator(folder)
     agreement = coordinator.propose(study, overrides=parse_overrides(assignments), again=again)
     typer.echo(f"Send {coordinator.agreement_file} to {', '.join(agreement.sites)}.")
+    epsilon = agreement.study.privacy.epsilon
+    privacy = "no differential privacy" if epsilon is None else f"epsilon {epsilon:g}"
+    typer.echo(f"Study: {agreement.study.name}, with {privacy}")
     typer.echo(f"Fingerprint: {agreement.fingerprint}")
 
 
