@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-import mmsub  # noqa: F401  (before torch, which reads what it sets)
+import mmsub.offline  # noqa: F401  (before torch and Flower, which read what mmsub sets)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

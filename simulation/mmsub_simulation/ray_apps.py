@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from flwr.app import Context
+from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from mmsub.errors import MmsubError
@@ -16,11 +16,24 @@ from mmsub.readers.cohort import read_cohort
 from mmsub.study import load_study
 from mmsub_client.client_app import build_client_app
 from mmsub_client.gate import Gate
-from mmsub_client.logbook import Logbook
+from mmsub_client.ledger import Ledger
+from mmsub_client.logbook import Describe, Logbook
 from mmsub_server.results import OUTPUTS, write_results
 from mmsub_server.server_app import build_server_app
 from mmsub_server.stages import train
 from mmsub_simulation.hospitals import open_gates
+
+
+class _NodeLogbook(Logbook):
+    """Any worker may get a node's next message, so its ledger travels in the node's state."""
+
+    def __init__(self, state: RecordDict) -> None:
+        self._state = state
+        kept = state.config_records.get("ledger")
+        self.ledger = Ledger.model_validate_json(str(kept["json"])) if kept else Ledger()
+
+    def record(self, describe: Describe) -> None:
+        self._state["ledger"] = ConfigRecord({"json": self.ledger.model_dump_json()})
 
 
 @lru_cache(maxsize=1)
@@ -47,7 +60,9 @@ def _gates_of(context: Context) -> list[Gate]:
 
 
 def _gate_for(context: Context) -> Gate:
-    return _gates_of(context)[int(context.node_config["partition-id"])]
+    gate = _gates_of(context)[int(context.node_config["partition-id"])]
+    gate.logbook = _NodeLogbook(context.state)
+    return gate
 
 
 client = build_client_app(_gate_for)

@@ -1,15 +1,22 @@
-"""`flwr run` on Flower's own runtimes. Each takes minutes, so they run only when asked for."""
+"""`flwr run` on Flower's own runtimes. The real ones take minutes, so they run when asked for."""
 
 import importlib.util
 import os
+import random
 import socket
 import tomllib
 
 import pytest
+from flwr.app import Context, RecordDict
 
 from benchmarks._consortium import model_difference
 from benchmarks._stock import APPS, environment, flwr, start_stock, wait_for_port
 from benchmarks.crashes import all_have
+from mmsub.model_folder import load_model
+from mmsub_server.federation import Federation
+from mmsub_server.stages import train
+from mmsub_simulation import ray_apps
+from mmsub_simulation.grid import LocalGrid
 
 slow = pytest.mark.skipif(
     not os.environ.get("MMSUB_STOCK_FLOWER"), reason="takes minutes: set MMSUB_STOCK_FLOWER=1"
@@ -25,6 +32,21 @@ def test_the_apps_load_and_build(app, tmp_path, monkeypatch):
         assert type(getattr(importlib.import_module(module), name)).__name__.lower() == kind
     flwr(tmp_path, "build", "--app", APPS / app)
     assert list(tmp_path.glob("*.fab"))
+
+
+def test_any_of_rays_workers_can_take_a_sites_next_message(study, split, simulated, monkeypatch):
+    workers = [ray_apps._gates.__wrapped__(str(study), str(split[1]), 1) for _ in range(2)]
+    generator = random.Random(0)
+    monkeypatch.setattr(ray_apps, "_gates_of", lambda context: generator.choice(workers))
+
+    def node(partition):
+        context = Context(1, 100 + partition, {"partition-id": partition}, RecordDict(), {})
+        return lambda message, _: ray_apps.client(message, context)
+
+    grid = LocalGrid({100 + partition: node(partition) for partition in range(3)})
+    federation = Federation(grid, workers[0][0].agreement)
+    federation.call_roll()
+    assert train(federation).model.fusion.digest == load_model(simulated).fusion.digest
 
 
 @slow
