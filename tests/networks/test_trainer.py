@@ -116,11 +116,14 @@ def test_the_server_optimiser_is_adam():
     np.testing.assert_allclose(moved, parameter.detach(), atol=1e-6)
 
 
-def test_mixed_precision_stays_close_to_full_precision():
+@pytest.mark.parametrize("native", [True, False])
+def test_mixed_precision_stays_close_to_full_and_is_never_emulated(native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     full, mixed = (
         weights_of(study_with(**FULL_BATCH_SGD, mixed_precision=m)) for m in (False, True)
     )
-    assert 0 < np.abs(full - mixed).max() < 0.01
+    difference = np.abs(full - mixed).max()
+    assert difference < 0.01 and (difference > 0) == native
 
 
 @given(

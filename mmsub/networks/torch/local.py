@@ -14,6 +14,7 @@ from mmsub.networks.network import Network
 from mmsub.networks.task import Examples
 from mmsub.networks.torch.running import batch_on, device_of
 from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, trainable
+from mmsub.slides.inference import quickest_type
 from mmsub.types import Floats, Integers
 
 
@@ -48,9 +49,12 @@ def _run_epochs(
     shared = [parameter.detach().clone() for parameter in parameters] if network.proximal else []
     optimiser = _optimiser(network, parameters)
     on_gpu = device.type == "cuda"
-    mixed = on_gpu if network.mixed_precision is None else network.mixed_precision
+    native = quickest_type(device) == torch.bfloat16
+    wanted = on_gpu if network.mixed_precision is None else network.mixed_precision
+    # A CPU that has to emulate bfloat16 is many times slower with it.
+    mixed = wanted and (on_gpu or native)
     # An older GPU has only float16, whose small gradients vanish unless the loss is scaled.
-    half = mixed and on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
+    half = mixed and not native
     scaler = torch.amp.GradScaler(device.type, enabled=half)
     labels = torch.as_tensor(examples.labels, dtype=torch.long, device=device)
     weights = torch.ones(len(labels), device=device)

@@ -1,6 +1,6 @@
 """One fold: its modality models are trained once, and every fusion is fitted on their outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NoReturn
 
@@ -24,14 +24,16 @@ from mmsub_server.stages import train
 from mmsub_simulation.hospitals import federate, open_gates
 
 
-def model_outputs(study: Study, cohort: Cohort, test: Mask) -> Parcel:
+def model_outputs(
+    study: Study, cohort: Cohort, test: Mask, on_round: Callable[[str], None]
+) -> Parcel:
     """For each modality, every patient's logits and then representation, side by side.
 
     Test patients get those of the model that would ship, and held-out patients those that a fusion
     is fitted on. The others, whom no fusion sees, get zeros.
     """
     unfused = load_study(study, {"fusion": "simple_ensemble"})
-    outcome = federate(open_gates(unfused, cohort.select(~test)), train)
+    outcome = federate(open_gates(unfused, cohort.select(~test)), train, on_round=on_round)
     folds = inner_folds(cohort.patients, study)
     held = ~test & ((folds == HELD_OUT_FOLD) | (study.held_out_group == "all"))
     representing = load_study(study, {"fusion": "intermediate"})

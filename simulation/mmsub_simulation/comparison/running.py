@@ -121,8 +121,7 @@ def _run_fold(
 ) -> Iterator[tuple[Entry, Floats]]:
     """The test patients' probabilities. They are NaN for those who lack one of the modalities."""
     key = (study.model_dump_json(exclude={"fusion"}), test.tobytes())
-    announce("the modality models")
-    stored = saved.get(key, partial(model_outputs, study, cohort, test))
+    stored = saved.get(key, partial(model_outputs, study, cohort, test, announce))
     for name in study.modalities:
         if name in stored:
             alone = softmax(stored[name][test, : len(study.classes)].astype(np.float64))
