@@ -42,8 +42,6 @@ def run_job(job: Job, threads: int | None = None) -> Record:
 
     `threads` is given by a process that has only this to do. Dask's workers manage their own.
     """
-    import cv2
-
     from mmsub.slides.survey import Survey
 
     if not (job.entry.folder.is_dir() and job.slide.path.parent.is_dir()):
@@ -52,10 +50,8 @@ def run_job(job: Job, threads: int | None = None) -> Record:
             "storage that every worker mounts at the same path."
         )
     maker = _maker(job)
-    if threads:
-        cv2.setNumThreads(0)
-        if "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(threads)
+    if threads and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(threads)
     record = Record.of(job.slide, job.digest)
     scratch = job.entry.folder / ".partial" / hashlib.sha256(repr(record).encode()).hexdigest()[:32]
     try:

@@ -14,6 +14,9 @@ from mmsub.slides.flat_images import open_flat_image
 from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE
 from mmsub.types import Array
 
+# Slide work has threads of its own, and OpenCV's pool can hang for good beneath them.
+cv2.setNumThreads(0)
+
 MAX_SIDE_MILLIMETRES = 110
 
 
