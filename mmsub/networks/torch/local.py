@@ -12,9 +12,9 @@ from mmsub.errors import MmsubError
 from mmsub.networks.imbalance import class_weights, epoch_batches
 from mmsub.networks.network import Network
 from mmsub.networks.task import Examples
-from mmsub.networks.torch.running import batch_on, device_of
+from mmsub.networks.torch.running import batch_on
 from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, trainable
-from mmsub.slides.inference import quickest_type
+from mmsub.slides.inference import pick_device, quickest_type
 from mmsub.types import Floats, Integers
 
 
@@ -28,7 +28,7 @@ class LocalResult:
 
 
 def train_locally(examples: Examples, pieces: Sequence[Floats], seed: int) -> LocalResult:
-    network, device = examples.network, device_of(examples.study)
+    network, device = examples.network, pick_device(examples.study.device)
     module = restore(examples, pieces).to(device).train()
     for layer in batch_norms(module, frozen=True):
         layer.eval()

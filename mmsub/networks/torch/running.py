@@ -1,31 +1,17 @@
 """Running a network on the study's device."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from mmsub.errors import MmsubError
 from mmsub.networks.network import Batch
 from mmsub.networks.task import Examples
 from mmsub.networks.torch.weights import restore
+from mmsub.slides.inference import pick_device
 from mmsub.types import Floats, Integers
 
-if TYPE_CHECKING:
-    from mmsub.study import Study
-
 _PLAIN_ROWS_AT_ONCE = 256
-
-
-def device_of(study: "Study") -> torch.device:
-    if study.device == "cpu":
-        return torch.device("cpu")
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    if study.device == "cuda":
-        raise MmsubError("The study says 'device: cuda', and torch finds no GPU. Use 'auto'.")
-    return torch.device("cpu")
 
 
 def batch_on(device: torch.device, examples: Examples, rows: Integers) -> Batch:
@@ -41,7 +27,7 @@ def run_network(examples: Examples, pieces: Sequence[Floats], method: str = "__c
 
 
 def _results(examples: Examples, pieces: Sequence[Floats], method: str) -> Iterator[Floats]:
-    network, device = examples.network, device_of(examples.study)
+    network, device = examples.network, pick_device(examples.study.device)
     compute = getattr(restore(examples, pieces).to(device).eval(), method)
     rows = np.arange(len(examples.inputs))
     size = _PLAIN_ROWS_AT_ONCE if network.row_per_patient else network.batch_size
