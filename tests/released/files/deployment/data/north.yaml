@@ -1,0 +1,8 @@
+labels:
+  path: north.csv
+  column: subtype
+modalities:
+  clinical:
+    path: clinical.csv
+  assay:
+    path: assay.csv

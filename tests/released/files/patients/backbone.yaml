@@ -1,0 +1,5 @@
+modalities:
+  encoded:
+    slides: slides
+    cache: slide_cache
+    weights: encoder

@@ -1,0 +1,5 @@
+modalities:
+  clinical:
+    path: clinical.csv
+  assay:
+    path: assay.csv

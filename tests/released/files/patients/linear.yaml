@@ -1,0 +1,7 @@
+modalities:
+  clinical:
+    path: clinical.csv
+  assay:
+    path: assay.csv
+  cnv:
+    path: cnv.txt.gz

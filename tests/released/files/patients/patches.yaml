@@ -1,0 +1,4 @@
+modalities:
+  image:
+    slides: slides
+    cache: slide_cache

@@ -1,0 +1,4 @@
+modalities:
+  graph:
+    slides: slides
+    cache: slide_cache

@@ -1,0 +1,3 @@
+modalities:
+  assay:
+    path: assay.csv

@@ -1,0 +1,5 @@
+modalities:
+  image: &id001
+    slides: slides
+    cache: slide_cache
+  graph: *id001

@@ -1,0 +1,9 @@
+modalities:
+  image: &id001
+    slides: slides
+    cache: slide_cache
+  graph: *id001
+  encoded:
+    slides: slides
+    cache: slide_cache
+    weights: encoder

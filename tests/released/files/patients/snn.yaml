@@ -1,0 +1,3 @@
+modalities:
+  cnv:
+    path: cnv.txt.gz

@@ -1,0 +1,6 @@
+classes:
+- a
+- b
+modalities:
+  cnv:
+    model: linear

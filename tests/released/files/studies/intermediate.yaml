@@ -1,0 +1,6 @@
+classes:
+- a
+- b
+modalities:
+  table: {}
+fusion: intermediate

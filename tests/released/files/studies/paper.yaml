@@ -1,0 +1,151 @@
+# The networks of Amer et al., at their sizes and with Adam's default settings, trained by
+# federated averaging. The paper gives no epochs or batch sizes, so those are ours.
+name: paper
+classes: [LumA, LumB, Basal, Her2]
+label_aliases:
+  LumA: [Luminal A, BRCA_LumA]
+  LumB: [Luminal B, BRCA_LumB]
+  Basal: [Basal-like, BRCA_Basal]
+  Her2: [HER2-enriched, BRCA_Her2]
+excluded_labels: [Normal, Normal-like, BRCA_Normal]
+
+modalities:
+  cnv:
+    model:
+      kind: snn
+      hidden: [8192, 2048]
+      imbalance: oversample
+      learning_rate: 0.001
+      # Enough for pooled training. Across many sites, raise rounds and lower local_epochs.
+      rounds: 2
+      local_epochs: 2
+      batch_size: 128
+      mixed_precision: true
+  image:
+    encoder: inception_v3
+    patches_per_patient: 50
+    model:
+      kind: patches
+      train_on: patches
+      pooling: majority_vote
+      imbalance: loss_weights
+      # The log-loss of vote shares is too rough to stop early on.
+      rounds: 10
+      patience: null
+  graph:
+    optional: true
+    tissue: bcss
+    detector: hovernet
+    model:
+      kind: pna
+      hidden: [32, 16, 8]
+      dropout: 0.2
+      normalisation: batch
+      learning_rate: 0.0001
+      local_epochs: 4
+  clinical:
+    model: {kind: mlp, hidden: [128, 64], max_missing: 0.75, neighbours: 5}
+    fields:
+      er_status:
+        type: categorical
+        headings: [ER Status By IHC, ER]
+        categories: [Positive, Negative]
+        aliases: &signs {Positive: [pos, "+"], Negative: [neg, "-"]}
+        missing: [Indeterminate, Equivocal, Performed but Not Available]
+      er_percent:
+        type: numerical
+        headings: [ER Status IHC Percent Positive]
+        unit: "%"
+        range: [0, 100]
+        codes: &bands {<1%: 0, <10%: 5, 10-19%: 15, 20-29%: 25, 30-39%: 35, 40-49%: 45, 50-59%: 55,
+                       60-69%: 65, 70-79%: 75, 80-89%: 85, 90-99%: 95}
+      pr_status:
+        type: categorical
+        headings: [PR status by ihc, PR, PgR]
+        categories: [Positive, Negative]
+        aliases: *signs
+        missing: [Indeterminate, Equivocal, Performed but Not Available]
+      pr_percent:
+        type: numerical
+        headings: [PR status ihc percent positive]
+        unit: "%"
+        range: [0, 100]
+        codes: *bands
+      her2_status:
+        type: categorical
+        headings: [IHC-HER2, HER2 Status By IHC, HER2]
+        categories: [Positive, Equivocal, Negative]
+        aliases: *signs
+        missing: [Indeterminate]
+      her2_score:
+        type: ordinal
+        headings: [HER2 ihc score]
+        categories: ["0", 1+, 2+, 3+]
+        aliases: {1+: ["1"], 2+: ["2"], 3+: ["3"]}
+      her2_fish:
+        type: categorical
+        headings: [HER2 fish status]
+        categories: [Positive, Negative]
+        aliases: {Positive: [pos, "+", Amplified], Negative: [neg, "-", Not amplified]}
+        missing: [Indeterminate, Equivocal]
+      histology:
+        type: categorical
+        headings: [Neoplasm Histologic Type Name, HISTOLOGICAL_DIAGNOSIS, Histological type]
+        categories: [Ductal, Lobular, Mixed, Mucinous, Other]
+        aliases:
+          Ductal: [Infiltrating Ductal Carcinoma, Invasive Ductal Carcinoma, IDC, NST]
+          Lobular: [Infiltrating Lobular Carcinoma, Invasive Lobular Carcinoma, ILC]
+          Mixed: [Mixed Histology (please specify)]
+          Mucinous: [Mucinous Carcinoma]
+          Other: ["Other, specify", Metaplastic Carcinoma, Medullary Carcinoma,
+                  Infiltrating Carcinoma NOS]
+      age:
+        type: numerical
+        headings: [Diagnosis Age, Age at diagnosis]
+        unit: years
+        range: [15, 105]
+      menopause:
+        type: categorical
+        headings: [Menopause Status]
+        categories: [Pre, Peri, Post]
+        aliases:
+          Pre:
+            - Premenopausal
+            - Pre (<6 months since LMP AND no prior bilateral ovariectomy AND not on estrogen replacement)
+          Peri: [Perimenopausal, Peri (6-12 months since last menstrual period)]
+          Post:
+            - Postmenopausal
+            - Post (prior bilateral ovariectomy OR >12 mo since LMP with no prior hysterectomy)
+        missing: [Indeterminate, Indeterminate (neither Pre or Postmenopausal)]
+      race:
+        type: categorical
+        headings: [Race Category]
+        categories: [White, Black, Asian, Other]
+        aliases:
+          Black: [Black or African American]
+          Other: [American Indian or Alaska Native, Native Hawaiian or Other Pacific Islander]
+      t_stage:
+        type: ordinal
+        headings: [American Joint Committee on Cancer Tumor Stage Code, AJCC_TUMOR_PATHOLOGIC_PT,
+                   PATH_T_STAGE, ajcc_pathologic_t]
+        categories: [T1, T2, T3, T4]
+        aliases: {T1: [T1mi, T1a, T1b, T1c], T2: [T2a, T2b], T3: [T3a], T4: [T4a, T4b, T4c, T4d]}
+        missing: [TX]
+      n_stage:
+        type: ordinal
+        headings: [Neoplasm Disease Lymph Node Stage American Joint Committee on Cancer Code,
+                   AJCC_NODES_PATHOLOGIC_PN, PATH_N_STAGE, ajcc_pathologic_n]
+        categories: [N0, N1, N2, N3]
+        aliases:
+          N0: [N0 (i-), N0 (i+), N0 (mol-), N0 (mol+)]
+          N1: [N1mi, N1a, N1b, N1c]
+          N2: [N2a, N2b]
+          N3: [N3a, N3b, N3c]
+        missing: [NX]
+      fraction_genome_altered:
+        type: numerical
+        range: [0, 1]
+
+fusion:
+  kind: weighted_logits
+  bias: true

@@ -1,0 +1,125 @@
+# PAM50 subtypes of breast cancer with the default recipe. The headings are cBioPortal's.
+name: tcga_brca
+classes: [LumA, LumB, Basal, Her2]
+label_aliases:
+  LumA: [Luminal A, BRCA_LumA]
+  LumB: [Luminal B, BRCA_LumB]
+  Basal: [Basal-like, BRCA_Basal]
+  Her2: [HER2-enriched, BRCA_Her2]
+excluded_labels: [Normal, Normal-like, BRCA_Normal]
+
+modalities:
+  cnv:
+    genes: [ERBB2, CCND1, MYC, FGFR1, ZNF703, MDM2, CCNE1, EGFR, PTEN, RB1, CDKN2A, TP53, PIK3CA,
+            ESR1, AURKA, ZNF217, RPS6KB1, PAK1, MAP2K4, CDH1, IGF1R, MDM4, MCL1, GATA3]
+    # The PAM50 genes that are not among the drivers.
+    marker_genes: [ACTR3B, ANLN, BAG1, BCL2, BIRC5, BLVRA, CCNB1, CDC20, CDC6, CDH3, CENPF, CEP55,
+                   CXXC5, EXO1, FGFR4, FOXA1, FOXC1, GPR160, GRB7, KIF2C, KRT14, KRT17, KRT5, MAPT,
+                   MELK, MIA, MKI67, MLPH, MMP11, MYBL2, NAT1, NDC80, NUF2, ORC6, PGR, PHGDH, PTTG1,
+                   RRM2, SFRP1, SLC39A6, TMEM45B, TYMS, UBE2C, UBE2T]
+    # A weaker penalty gives this model a better log-loss alone, but the fusion a worse one.
+    model: {penalties: [1, 3, 10]}
+  clinical:
+    fields:
+      er_status:
+        type: categorical
+        headings: [ER Status By IHC, ER]
+        categories: [Positive, Negative]
+        aliases: &signs {Positive: [pos, "+"], Negative: [neg, "-"]}
+        missing: [Indeterminate, Equivocal, Performed but Not Available]
+      er_percent:
+        type: numerical
+        headings: [ER Status IHC Percent Positive]
+        unit: "%"
+        range: [0, 100]
+        codes: &bands {<1%: 0, <10%: 5, 10-19%: 15, 20-29%: 25, 30-39%: 35, 40-49%: 45, 50-59%: 55,
+                       60-69%: 65, 70-79%: 75, 80-89%: 85, 90-99%: 95}
+      pr_status:
+        type: categorical
+        headings: [PR status by ihc, PR, PgR]
+        categories: [Positive, Negative]
+        aliases: *signs
+        missing: [Indeterminate, Equivocal, Performed but Not Available]
+      pr_percent:
+        type: numerical
+        headings: [PR status ihc percent positive]
+        unit: "%"
+        range: [0, 100]
+        codes: *bands
+      her2_status:
+        type: categorical
+        headings: [IHC-HER2, HER2 Status By IHC, HER2]
+        categories: [Positive, Equivocal, Negative]
+        aliases: *signs
+        missing: [Indeterminate]
+      her2_score:
+        type: ordinal
+        headings: [HER2 ihc score]
+        categories: ["0", 1+, 2+, 3+]
+        aliases: {1+: ["1"], 2+: ["2"], 3+: ["3"]}
+      her2_fish:
+        type: categorical
+        headings: [HER2 fish status]
+        categories: [Positive, Negative]
+        aliases: {Positive: [pos, "+", Amplified], Negative: [neg, "-", Not amplified]}
+        missing: [Indeterminate, Equivocal]
+      histology:
+        type: categorical
+        headings: [Neoplasm Histologic Type Name, HISTOLOGICAL_DIAGNOSIS, Histological type]
+        categories: [Ductal, Lobular, Mixed, Mucinous, Other]
+        aliases:
+          Ductal: [Infiltrating Ductal Carcinoma, Invasive Ductal Carcinoma, IDC, NST]
+          Lobular: [Infiltrating Lobular Carcinoma, Invasive Lobular Carcinoma, ILC]
+          Mixed: [Mixed Histology (please specify)]
+          Mucinous: [Mucinous Carcinoma]
+          Other: ["Other, specify", Metaplastic Carcinoma, Medullary Carcinoma,
+                  Infiltrating Carcinoma NOS]
+      age:
+        type: numerical
+        headings: [Diagnosis Age, Age at diagnosis]
+        unit: years
+        range: [15, 105]
+      menopause:
+        type: categorical
+        headings: [Menopause Status]
+        categories: [Pre, Peri, Post]
+        aliases:
+          Pre:
+            - Premenopausal
+            - Pre (<6 months since LMP AND no prior bilateral ovariectomy AND not on estrogen replacement)
+          Peri: [Perimenopausal, Peri (6-12 months since last menstrual period)]
+          Post:
+            - Postmenopausal
+            - Post (prior bilateral ovariectomy OR >12 mo since LMP with no prior hysterectomy)
+        missing: [Indeterminate, Indeterminate (neither Pre or Postmenopausal)]
+      race:
+        type: categorical
+        headings: [Race Category]
+        categories: [White, Black, Asian, Other]
+        aliases:
+          Black: [Black or African American]
+          Other: [American Indian or Alaska Native, Native Hawaiian or Other Pacific Islander]
+      t_stage:
+        type: ordinal
+        headings: [American Joint Committee on Cancer Tumor Stage Code, AJCC_TUMOR_PATHOLOGIC_PT,
+                   PATH_T_STAGE, ajcc_pathologic_t]
+        categories: [T1, T2, T3, T4]
+        aliases: {T1: [T1mi, T1a, T1b, T1c], T2: [T2a, T2b], T3: [T3a], T4: [T4a, T4b, T4c, T4d]}
+        missing: [TX]
+      n_stage:
+        type: ordinal
+        headings: [Neoplasm Disease Lymph Node Stage American Joint Committee on Cancer Code,
+                   AJCC_NODES_PATHOLOGIC_PN, PATH_N_STAGE, ajcc_pathologic_n]
+        categories: [N0, N1, N2, N3]
+        aliases:
+          N0: [N0 (i-), N0 (i+), N0 (mol-), N0 (mol+)]
+          N1: [N1mi, N1a, N1b, N1c]
+          N2: [N2a, N2b]
+          N3: [N3a, N3b, N3c]
+        missing: [NX]
+  image: {}
+
+fusion:
+  kind: weighted_logits
+  bias: true
+  contrasts: [[LumA, LumB]]
