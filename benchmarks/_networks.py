@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from mmsub.data import DataLike
+from mmsub.data.data_file import DataLike
 from mmsub.study import load_study
-from mmsub_simulation.comparison import compare
+from mmsub_simulation.comparison.running import compare
 
 
 def score_alone(modality: str, model: Any, data: DataLike, **options: Any) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import sys
 
+from mmsub._util.arrays import Arrays, Shapes
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.site import Site
 from mmsub.study import Study
-from mmsub.types import Arrays, Shapes
 from mmsub_client.hospital import Hospital
 
 

@@ -14,7 +14,7 @@ import openslide
 import psutil
 import tifffile
 
-from mmsub.types import Array
+from mmsub._util.arrays import Array
 
 _UNIT, _TILE, _KINDS, _GLASS = 1024, 256, 96, 243
 

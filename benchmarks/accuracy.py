@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 
 from benchmarks._cohort import cohort_parser
-from mmsub.metrics import score
-from mmsub.probabilities import softmax
-from mmsub.readers.cohort import read_cohort
+from mmsub._util.arrays import softmax
+from mmsub.assessment.metrics import score
+from mmsub.data.loading import read_cohort
+from mmsub.jobs.train.stages import train
 from mmsub.settings import read_yaml
 from mmsub.study import load_study
-from mmsub_server.stages import train
 from mmsub_simulation.evaluation import evaluate
 from mmsub_simulation.hospitals import federate, open_gates
 from mmsub_simulation.outer_folds import outer_folds

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mmsub._util.arrays import Array, Floats
 from mmsub.slides.clustering import cluster_patches, delaunay_edges, group_means
-from mmsub.types import Array, Floats
 
 
 def run(arguments: list[str]) -> dict[str, Any]:

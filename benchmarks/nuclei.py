@@ -19,10 +19,10 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
 
 from benchmarks._slides import monuseg_tiles, parser_with_data, timed
-from mmsub.slides.stains import haematoxylin
-from mmsub.slides.watershed import WatershedDetector
+from mmsub._util.arrays import Array, Floats
+from mmsub.slides.nuclei import WatershedDetector
+from mmsub.slides.tissue import haematoxylin
 from mmsub.slides.weights import TIATOOLBOX_MODELS
-from mmsub.types import Array, Floats
 
 MATCHING_PIXELS = 12
 
@@ -117,8 +117,13 @@ def compare_hovernet(rgb: Array, weights: Path, windows: int) -> dict[str, Any]:
     from tiatoolbox.models.architecture.hovernet import HoVerNet
     from tiatoolbox.models.engine.multi_task_segmentor import MultiTaskSegmentor
 
-    from mmsub.slides.hovernet import ANSWERED, CONTEXT, WINDOW, HoVerNetDetector
-    from mmsub.slides.tiatoolbox_models import trained_network
+    from mmsub.slides.tiatoolbox_models import (
+        ANSWERED,
+        CONTEXT,
+        WINDOW,
+        HoVerNetDetector,
+        trained_network,
+    )
 
     side = windows * ANSWERED
     rgb = np.ascontiguousarray(rgb[: side + 2 * CONTEXT, : side + 2 * CONTEXT])

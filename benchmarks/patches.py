@@ -16,14 +16,13 @@ import torch
 from torchvision import transforms
 
 from benchmarks._slides import parser_with_data, peak_megabytes, timed, write_large_slide
-from mmsub.slides.encoding import PatchEncoding
+from mmsub._util.arrays import Floats
+from mmsub.slides.encoding import PatchEncoding, choose_patches
 from mmsub.slides.feature_files import load_boxes, load_features
-from mmsub.slides.patches import choose_patches
+from mmsub.slides.overview import Overview
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import PatchSettings
-from mmsub.slides.survey import Survey
 from mmsub.slides.weights import PAPER_ENCODERS
-from mmsub.types import Floats
 
 SIDE, TOP = 512, 50
 
@@ -63,11 +62,11 @@ def _compare(path: Path, threads: int) -> dict[str, Any]:
 
     def choose() -> Any:
         with Slide(path) as slide:
-            return choose_patches(Survey(slide, settings, threads), TOP, threads)[0]
+            return choose_patches(Overview(slide, settings, threads), TOP, threads)[0]
 
     def choose_and_encode() -> None:
         with Slide(path) as slide:
-            encoding.write(Survey(slide, settings, threads), output, digest="", threads=threads)
+            encoding.write(Overview(slide, settings, threads), output, digest="", threads=threads)
 
     shares, peer_choosing = timed(lambda: _every_share(path, threads))
     cells, choosing = timed(choose)

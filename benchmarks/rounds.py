@@ -22,8 +22,8 @@ from benchmarks._consortium import Consortium, free_port, split_data
 from benchmarks._rounds_ours import Echo
 from benchmarks._stock import flwr, start_stock
 from benchmarks.crashes import THREE_HOSPITALS
-from mmsub.federation.steps import ask
-from mmsub.parcel import Parcel
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import ask
 from mmsub_server.federation import Federation
 from mmsub_server.launcher import open_link
 from mmsub_simulation.synthetic.study import write_study
@@ -71,7 +71,7 @@ def _ours(consortium: Consortium) -> dict[str, list[float]]:
         for size in [SMALL] * 21 + [LARGE] * 6:
             values = np.random.default_rng().random(size // 8)
             started = time.perf_counter()
-            total = federation.run("echo", ask(Echo(values=Parcel({"x": values}))))["x"]
+            total = federation.run("echo", ask(Echo(values=ArrayBundle({"x": values}))))["x"]
             times[str(size)].append(time.perf_counter() - started)
             assert np.allclose(total, len(agreement.sites) * (values + 1))
     return times

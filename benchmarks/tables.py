@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from mmsub.data.loading import read_cohort
 from mmsub.modalities.cnv import Cnv
-from mmsub.readers.cohort import read_cohort
 from mmsub.study import load_study
 
 _CALLS = np.array([-2, -1, 0, 1, 2], dtype=np.int8)

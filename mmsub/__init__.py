@@ -3,9 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
-from mmsub._lazy import lazy_names
+from mmsub._util.errors import MmsubError
+from mmsub._util.lazy import lazy_names
 from mmsub._version import __version__
-from mmsub.errors import MmsubError
 
 # torch reads this when it loads. By default its idle threads spin a hundred times as long, which
 # gains nothing alone, and makes training many times slower beside any other work on the same cores.
@@ -13,26 +13,26 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 if TYPE_CHECKING:
-    from mmsub.checking import check
-    from mmsub.drafting import init
-    from mmsub.explanation import explain
-    from mmsub.fetching import fetch
-    from mmsub.model_folder import load_model
-    from mmsub.prediction import predict
+    from mmsub.data.checking import check
+    from mmsub.drafting.cbioportal import fetch
+    from mmsub.drafting.draft import init
+    from mmsub.explanation.cohort import explain
     from mmsub.slides.prepare import prepare_slides
     from mmsub.study import Study, load_study
+    from mmsub.trained.model_folder import load_model
+    from mmsub.trained.prediction import predict
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "Study": "study",
-            "check": "checking",
+            "check": "data.checking",
             "explain": "explanation",
-            "fetch": "fetching",
+            "fetch": "drafting.cbioportal",
             "init": "drafting",
-            "load_model": "model_folder",
+            "load_model": "trained.model_folder",
             "load_study": "study",
-            "predict": "prediction",
+            "predict": "trained.prediction",
             "prepare_slides": "slides.prepare",
         },
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mmsub.types import Floats, Integers
+from mmsub._util.arrays import Floats, Integers
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.patients)
 
-    def take(self, rows: Integers) -> "Inputs":
+    def take(self, rows: Integers) -> Inputs:
         return replace(
             self,
             patients=[self.patients[row] for row in rows],

@@ -1,15 +1,25 @@
 """Strict settings, and reading them from YAML."""
 
 import difflib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 
 MAX_YAML_BYTES = 4 << 20
 MAX_YAML_VALUES = 200_000
@@ -33,9 +43,6 @@ class Settings(BaseModel):
         return values
 
 
-SettingsT = TypeVar("SettingsT", bound=BaseModel)
-
-
 def unknown_name(what: str, name: str, known: list[str]) -> str:
     """Say that `name` is unknown, and suggest the nearest known one or list them all."""
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
@@ -43,7 +50,7 @@ def unknown_name(what: str, name: str, known: list[str]) -> str:
     return f"Unknown {what} {name!r}. {remedy}"
 
 
-def validate(
+def parse_settings[SettingsT: BaseModel](
     settings_type: type[SettingsT], values: Any, *, origin: object, context: Any = None
 ) -> SettingsT:
     """Check `values`, and report every problem at once under the name `origin`."""
@@ -132,3 +139,32 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict
             value = with_overrides(section, {rest: value})
         values = {**values, key: value}
     return values
+
+
+def _resolve(path: Path, info: ValidationInfo) -> Path:
+    return (info.context or {}).get("folder", Path()) / path.expanduser()
+
+
+def _path_or_frame(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str | Path):
+        return _resolve(Path(value), info)
+    if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
+        return value
+    raise ValueError("Give the path of one table.")
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads an unquoted `1` as a number, and `Yes` as a boolean."""
+    if isinstance(value, bool):
+        return "Yes" if value else "No"
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+DataPath = Annotated[Path, AfterValidator(_resolve)]
+PathOrFrame = Annotated[Any, PlainValidator(_path_or_frame)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]

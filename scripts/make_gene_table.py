@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-OUTPUT = Path(__file__).parents[1] / "mmsub" / "modalities" / "_genes.tsv.gz"
+OUTPUT = Path(__file__).parents[1] / "mmsub" / "modalities" / "cnv" / "genes.tsv.gz"
 # Y is left out: whether it is there tells the patient's sex, not the tumour's state.
 CHROMOSOMES = [*map(str, range(1, 23)), "X"]
 # GRCh38 has false copies of some genes of 21q on 21p, so the last of several places is taken.

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-import mmsub.offline  # noqa: F401  (before torch and Flower, which read what mmsub sets)
+import mmsub._util.offline  # noqa: F401  (before torch and Flower, which read what mmsub sets)
+
+pytest_plugins = ["tests.fixtures.studies", "tests.fixtures.tables"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

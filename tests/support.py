@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmsub.cohort import Cohort
+from mmsub._util.arrays import softmax
+from mmsub.data.cohort import Cohort
 from mmsub.inputs import Inputs
-from mmsub.probabilities import softmax
+from mmsub.jobs.train.stages import train
 from mmsub.study import load_study
-from mmsub_server.stages import train
 from mmsub_simulation.hospitals import federate, open_gates
 
 CLASSES = ["a", "b", "c"]

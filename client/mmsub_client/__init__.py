@@ -1,3 +1,3 @@
 """A hospital."""
 
-import mmsub.offline  # noqa: F401
+import mmsub._util.offline  # noqa: F401

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from mmsub._util.errors import MmsubError
+from mmsub._util.progress import log
 from mmsub.deployment.protocol import FAREWELL
-from mmsub.errors import MmsubError
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Frames
-from mmsub.progress import log
-from mmsub_client.gate import Gate
+from mmsub_client.gate.gate import Gate
 
 
 def build_client_app(
@@ -42,7 +42,7 @@ def build_client_app(
             return Message(RecordDict({"frames": ArrayRecord(arrays)}), reply_to=message)
         except Refusal as refusal:
             code = refusal.code
-            if code is not Code.MISSING_PARCEL:
+            if code is not Code.MISSING_BUNDLE:
                 log.error("Refused a round: %s", refusal)
         except MmsubError as error:
             code = Code.FAILED

@@ -9,9 +9,9 @@ from email.utils import formatdate
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
-from mmsub.deployment.papers import Invitation, split_address
+from mmsub._util.errors import MmsubError
+from mmsub.deployment.documents import Invitation, split_address
 from mmsub.deployment.protocol import HOLD_SECONDS, MAX_REQUEST_BYTES
-from mmsub.errors import MmsubError
 from mmsub_client.flower_internals import Fleet
 
 
@@ -42,7 +42,7 @@ def connect(invitation: Invitation, key: EllipticCurvePrivateKey) -> Iterator[Fl
             limits=httpx.Limits(keepalive_expiry=4 * HOLD_SECONDS),
             event_hooks={"response": [_check_size]},
         )
-    except (ValueError, ImportError, httpx.InvalidURL):
+    except ValueError, ImportError, httpx.InvalidURL:
         raise ProxyTrouble(
             "A proxy variable cannot be used. Set HTTPS_PROXY=http://host:port, and unset "
             "ALL_PROXY."

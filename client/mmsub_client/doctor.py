@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub._util.extras import require_extras
 from mmsub.study import Study
 from mmsub_client.connection import (
     ProxyTrouble,
@@ -13,8 +14,7 @@ from mmsub_client.connection import (
     connect,
     proxy_for,
 )
-from mmsub_client.holdings import read_holdings
-from mmsub_client.hospital import Hospital
+from mmsub_client.folder import HospitalFolder, read_local_cohort
 
 
 class Finding(NamedTuple):
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
         return f"{self.outcome:8}{self.check:14}" + self.text.replace("\n", "\n" + " " * 22)
 
 
-def diagnose(hospital: Hospital) -> list[Finding]:
+def diagnose(hospital: HospitalFolder) -> list[Finding]:
     approved = hospital.approval_file.exists()
     study = hospital.agreement.study if approved else hospital.profile.invitation.study
     return [
@@ -43,22 +43,24 @@ def _checked(check: str, look: Callable[[], str]) -> Finding:
         return Finding(check, "FAILED", str(error))
 
 
-def _data(hospital: Hospital, approved: bool) -> str:
+def _data(hospital: HospitalFolder, approved: bool) -> str:
     if approved:
         cohort, objections = hospital.examine(hospital.agreement)
         if objections:
             raise MmsubError("\n".join(objections))
     else:
         profile = hospital.profile
-        cohort = read_holdings(profile.invitation.study, profile.data, hospital.policy.modalities)
+        cohort = read_local_cohort(
+            profile.invitation.study, profile.data, hospital.policy.modalities
+        )
     held = ", ".join(f"{len(inputs)} with {name}" for name, inputs in cohort.inputs.items())
     return f"{len(cohort)} patients: {held}.{'' if approved else ' No study is approved yet.'}"
 
 
 def _gpu(study: Study) -> str:
-    linear = all(modality.model.kind == "linear" for modality in study.modalities.values())
-    if study.device == "cpu" or (linear and study.device == "auto"):
+    if study.device == "cpu" or not study.uses_networks:
         return "The study needs none."
+    require_extras("This study", "networks")
     import torch
 
     if torch.cuda.is_available():
@@ -69,7 +71,7 @@ def _gpu(study: Study) -> str:
     return f"None found, so the networks train on the CPU, slowly. {remedy} to use one."
 
 
-def _network(hospital: Hospital) -> list[Finding]:
+def _network(hospital: HospitalFolder) -> list[Finding]:
     """One sign-in passes each of these in turn, so its error shows how far it got."""
     invitation = hospital.profile.invitation
     proxy = proxy_for(invitation.address)

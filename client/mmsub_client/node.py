@@ -8,20 +8,20 @@ from pathlib import Path
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from mmsub.deployment.status import Board, running
-from mmsub.errors import MmsubError
-from mmsub.progress import log
+from mmsub._util.errors import MmsubError
+from mmsub._util.progress import log
+from mmsub.deployment.status import StatusWriter, running
 from mmsub_client.client_app import build_client_app
 from mmsub_client.connection import Unreachable, connect
-from mmsub_client.duty import SiteGate, end_mark, finish
-from mmsub_client.hospital import Hospital
+from mmsub_client.folder import HospitalFolder
+from mmsub_client.site_gate import SiteGate, end_mark, finish
 
 _SHORTEST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
 _WAITING = ["the coordinator"]
 
 
-def run_node(hospital: Hospital) -> Path:
+def run_node(hospital: HospitalFolder) -> Path:
     agreement, results = hospital.agreement, hospital.results
     over = end_mark(hospital, agreement).exists
     with running(hospital.folder, agreement.fingerprint) as board:
@@ -46,7 +46,9 @@ def run_node(hospital: Hospital) -> Path:
     return results
 
 
-def _serve(app: ClientApp, hospital: Hospital, board: Board, over: Callable[[], bool]) -> None:
+def _serve(
+    app: ClientApp, hospital: HospitalFolder, board: StatusWriter, over: Callable[[], bool]
+) -> None:
     """The coordinator offers a message until it has the reply, so none is ever sent twice here."""
     invitation, key = hospital.profile.invitation, hospital.keys.node
     pause, warned = _SHORTEST_PAUSE_SECONDS, False

@@ -3,13 +3,13 @@
 from flwr.app import Context
 
 from mmsub_client.client_app import build_client_app
-from mmsub_client.duty import SiteGate, finish
-from mmsub_client.hospital import Hospital
+from mmsub_client.folder import HospitalFolder
+from mmsub_client.site_gate import SiteGate, finish
 
 
-def _hospital(context: Context) -> Hospital:
+def _hospital(context: Context) -> HospitalFolder:
     """The SuperNode's own `--node-config` names the folder, so the coordinator cannot."""
-    return Hospital(str(context.node_config["hospital"]))
+    return HospitalFolder(str(context.node_config["hospital"]))
 
 
 app = build_client_app(

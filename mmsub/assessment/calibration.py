@@ -1,16 +1,19 @@
 """Calibrated probabilities and prediction sets, for any combination of modalities."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from mmsub.parcel import Parcel
-from mmsub.probabilities import softmax
-from mmsub.types import Floats, Integers, Mask
+from mmsub._util.arrays import Floats, Integers, Mask, softmax
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.learning.outputs import combination_names
 
 # Stands for every patient with all that they have, and serves combinations below the floors.
 ALL = 0
+ALL_NAME = "all available"
+PLAIN_NAME = "all available, by a plain sum"
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,17 @@ class Calibration:
     usual_size: float
 
     @classmethod
-    def none(cls) -> "Calibration":
+    def none(cls) -> Calibration:
         """Leaves the probabilities as they are, and rules no class out."""
         return cls(np.array([ALL]), np.ones(1), np.zeros((1, 1)), np.ones(1), 0)
 
     @classmethod
-    def from_parcel(cls, parcel: Parcel) -> "Calibration":
-        values: dict[str, Any] = {name: array[()] for name, array in parcel.arrays.items()}
+    def from_bundle(cls, bundle: ArrayBundle) -> Calibration:
+        values: dict[str, Any] = {name: array[()] for name, array in bundle.arrays.items()}
         return cls(**values)
 
-    def parcel(self) -> Parcel:
-        return Parcel(vars(self))
+    def bundle(self) -> ArrayBundle:
+        return ArrayBundle(vars(self))
 
     def factors(self, combinations: Integers) -> Floats:
         """Each patient's sharpness."""
@@ -78,3 +81,22 @@ class Calibration:
         way = (np.bitwise_count(combination) - sizes.max()) / (self.usual_size - sizes.max())
         # A threshold rises late with the evidence, and a straight line covered rare classes badly.
         return careful + min(way, 1) ** 3 * (shared - careful)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The calibration and references go into the model, and the rest into the report.
+
+    Attributes:
+        figures: By the name of the combination, from the totals of held-out patients.
+        sites: The patients and accuracy of each site that shares its own figures.
+    """
+
+    calibration: Calibration
+    references: Mapping[str, ArrayBundle]
+    figures: Mapping[str, dict[str, Any]]
+    sites: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def name_of(combination: int, modalities: tuple[str, ...]) -> str:
+    return ALL_NAME if combination == ALL else "+".join(combination_names(combination, modalities))

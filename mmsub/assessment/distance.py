@@ -8,28 +8,31 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmsub.cohort import Cohort
-from mmsub.errors import MmsubError
-from mmsub.federation.steps import Steps, together
-from mmsub.linear.scaling import standardise
-from mmsub.linear.statistics import fit_scaling
-from mmsub.parcel import Parcel
-from mmsub.training import Training
-from mmsub.types import Floats, Mask
+from mmsub._util.arrays import Floats, Mask
+from mmsub._util.errors import MmsubError
+from mmsub.data.cohort import Cohort
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Steps, together
+from mmsub.learning.base import model_of
+from mmsub.learning.scaling import standardise
+from mmsub.learning.statistics import fit_scaling
+from mmsub.learning.training import Training
 
 EDGES = np.geomspace(0.5, 32, 49)
 _USUAL_SHARE = 0.99
 _MARGIN = 1.25
 
 
-def fit_references(finals: Mapping[str, Parcel], training: Training) -> Steps[dict[str, Parcel]]:
+def fit_references(
+    finals: Mapping[str, ArrayBundle], training: Training
+) -> Steps[dict[str, ArrayBundle]]:
     """A linear model has its own. For another it takes two rounds, which no private budget pays."""
 
-    def reference(name: str) -> Steps[Parcel | None]:
+    def reference(name: str) -> Steps[ArrayBundle | None]:
         final = finals[name]
-        if training.study.modalities[name].model.kind == "linear":
+        if model_of(training.study, name).is_linear:
             meta = {"embedding": final.meta.get("embedding", False)}
-            return Parcel({key: final[key] for key in ("kept", "mean", "scale")}, meta)
+            return ArrayBundle({key: final[key] for key in ("kept", "mean", "scale")}, meta)
         if training.noise:
             return None
         try:
@@ -37,13 +40,13 @@ def fit_references(finals: Mapping[str, Parcel], training: Training) -> Steps[di
         except MmsubError:
             # A network can learn from fuller inputs where no compact feature varies.
             return None
-        return Parcel(scaling)
+        return ArrayBundle(scaling)
 
     found = yield from together({name: reference(name) for name in finals})
-    return {name: parcel for name, parcel in found.items() if parcel is not None}
+    return {name: bundle for name, bundle in found.items() if bundle is not None}
 
 
-def distances(reference: Parcel, cohort: Cohort, modality: str) -> Floats:
+def distances(reference: ArrayBundle, cohort: Cohort, modality: str) -> Floats:
     """The root mean square of each patient's z-scores. NaN for those who lack the modality."""
     found = np.full(len(cohort), np.nan)
     if len(cohort.inputs.get(modality, ())):
@@ -60,11 +63,11 @@ def limit_from(histogram: Floats) -> float:
     return float(_MARGIN * EDGES[min(usual, len(EDGES) - 1)])
 
 
-def with_limit(reference: Parcel, limit: float) -> Parcel:
-    return Parcel({**reference.arrays, "limit": limit}, reference.meta)
+def with_limit(reference: ArrayBundle, limit: float) -> ArrayBundle:
+    return ArrayBundle({**reference.arrays, "limit": limit}, reference.meta)
 
 
-def unusual(references: Mapping[str, Parcel], cohort: Cohort) -> dict[str, Mask]:
+def unusual(references: Mapping[str, ArrayBundle], cohort: Cohort) -> dict[str, Mask]:
     return {
         name: distances(reference, cohort, name) > reference["limit"]
         for name, reference in references.items()

@@ -1,48 +1,51 @@
 """The assessment without differential privacy: one round for sharpness, and one for tallies."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from mmsub._util.arrays import Arrays, Floats, Shapes, softmax
 from mmsub.assessment import distance
-from mmsub.assessment.calibration import Calibration
-from mmsub.assessment.figures import figures
-from mmsub.assessment.own_figures import ask_own_figures
-from mmsub.assessment.result import PLAIN_NAME, Assessment, name_of
+from mmsub.assessment.calibration import ALL, PLAIN_NAME, Assessment, Calibration, name_of
+from mmsub.assessment.histograms import (
+    EDGES,
+    histogram_shapes,
+    histograms_of,
+    metrics_of,
+    site_accuracy,
+)
 from mmsub.assessment.scoring import (
     HeldOutQuestion,
     assessed_combinations,
     may_memorise,
     usual_size,
 )
-from mmsub.assessment.slopes import LossSlopes, least_loss, matching
-from mmsub.assessment.tallies import EDGES, tally, tally_shapes
-from mmsub.federation.question import Attached, Question, Scope
-from mmsub.federation.steps import Steps, ask, together
-from mmsub.parcel import Parcel
-from mmsub.probabilities import softmax
-from mmsub.training import Training
-from mmsub.types import Arrays, Floats, Shapes
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Attached, Question, Scope, Steps, ask, together
+from mmsub.federation.site import Site
+from mmsub.learning.outputs import combination_names
+from mmsub.learning.training import Training
+from mmsub.study import Study
 
-if TYPE_CHECKING:
-    from mmsub.federation.site import Site
-    from mmsub.study import Study
+_GRID = np.geomspace(1 / 16, 16, 33)
+# Precisions of the logarithm of the sharpness. Three patients carry about one unit.
+_PULL_TO_ONE, _PULL_TO_SHARED = 4, 10
 
 
 class Tallies(HeldOutQuestion):
     sharpness: tuple[float, ...]
 
-    def shapes(self, study: "Study") -> Shapes:
-        shapes = tally_shapes(len(study.classes))
+    def shapes(self, study: Study) -> Shapes:
+        shapes = histogram_shapes(len(study.classes))
         return {name: (len(self.combinations), *shape) for name, shape in shapes.items()}
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         found = []
         for combination, sharpness in zip(self.combinations, self.sharpness, strict=True):
             logits, labels, _ = self.scored(site, combination)
-            found.append(tally(labels, softmax(sharpness * logits)))
-        return {name: np.array([tallies[name] for tallies in found]) for name in found[0]}
+            found.append(histograms_of(labels, softmax(sharpness * logits)))
+        return {name: np.array([histograms[name] for histograms in found]) for name in found[0]}
 
 
 class Distances(Question):
@@ -55,25 +58,25 @@ class Distances(Question):
     def scopes(self) -> list[Scope]:
         return [Scope((self.modality,), self.patients)]
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         return {"histogram": (len(distance.EDGES) + 1,)}
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         found = distance.distances(self.reference, site.cohort, self.modality)
         bins = np.searchsorted(distance.EDGES, found[site.cohort.rows[self.modality]])
         return {"histogram": np.bincount(bins, minlength=len(distance.EDGES) + 1)}
 
 
 def assess_exactly(
-    held_out: Mapping[str, Parcel],
-    fusion: Parcel,
-    references: Mapping[str, Parcel],
+    held_out: Mapping[str, ArrayBundle],
+    fusion: ArrayBundle,
+    references: Mapping[str, ArrayBundle],
     training: Training,
 ) -> Steps[Assessment]:
     study, combinations = training.study, assessed_combinations(training)
     fields = HeldOutQuestion.fields_for(held_out, fusion, training, combinations)
 
-    def limit(name: str) -> Steps[Parcel]:
+    def limit(name: str) -> Steps[ArrayBundle]:
         patients = training.inventory.patients(name)
         question = Distances(modality=name, patients=patients, reference=references[name])
         histogram = (yield from ask(question))["histogram"]
@@ -85,18 +88,18 @@ def assess_exactly(
         "sites": ask_own_figures(held_out, fusion, training, combinations),
     }
     results = yield from together(work)
-    sharpness, thresholds, tallies = results["calibration"]
+    sharpness, thresholds, histograms = results["calibration"]
     names = [*(name_of(number, training.modalities) for number in combinations), PLAIN_NAME]
-    found = {name: figures(own, study.classes) for name, own in zip(names, tallies, strict=False)}
+    found = {
+        name: metrics_of(own, study.classes) for name, own in zip(names, histograms, strict=False)
+    }
     calibration = Calibration(
         np.array(combinations), sharpness, thresholds, sharpness, usual_size(training)
     )
     return Assessment(calibration, results["references"], found, results["sites"])
 
 
-def _calibrate(
-    fields: dict[str, Any], study: "Study"
-) -> Steps[tuple[Floats, Floats, list[Arrays]]]:
+def _calibrate(fields: dict[str, Any], study: Study) -> Steps[tuple[Floats, Floats, list[Arrays]]]:
     """The sharpness, the thresholds and the tallies of each combination."""
     sharpness = least_loss((yield from ask(LossSlopes(**fields)))["slopes"])
     total = yield from ask(Tallies(**fields, sharpness=tuple(sharpness)))
@@ -104,7 +107,7 @@ def _calibrate(
 
 
 def _calibrate_warily(
-    fields: dict[str, Any], study: "Study"
+    fields: dict[str, Any], study: Study
 ) -> Steps[tuple[Floats, Floats, list[Arrays]]]:
     """For a fusion that may know the held-out patients' labels by heart.
 
@@ -149,3 +152,109 @@ def conformal_thresholds(positives: Floats, coverage: float) -> Floats:
             # The patient of rank k stands in the middle of the kth unit of the running count.
             thresholds[at] = np.interp(rank - 0.5, _running(positives[at]), EDGES)
     return thresholds
+
+
+class LossSlopes(HeldOutQuestion):
+    """At each sharpness: the slope of the log-loss, and the confidence. Also the right calls."""
+
+    def shapes(self, study: Study) -> Shapes:
+        count = len(self.combinations)
+        return {"slopes": (count, len(_GRID)), "confidence": (count, len(_GRID)), "right": (count,)}
+
+    def answer(self, site: Site) -> Arrays:
+        sums = {name: np.zeros(shape) for name, shape in self.shapes(site.study).items()}
+        for row, combination in enumerate(self.combinations):
+            logits, labels, _ = self.scored(site, combination)
+            if not len(labels):
+                continue
+            gaps = logits.T - logits.max(axis=1)
+            odds = np.exp(_GRID[:, None, None] * gaps)
+            confidence = 1 / odds.sum(axis=1)
+            expected = np.vecdot((odds * gaps).sum(axis=1), confidence)
+            sums["slopes"][row] = expected - gaps[labels, np.arange(len(labels))].sum()
+            sums["confidence"][row] = confidence.sum(axis=1)
+            sums["right"][row] = (logits.argmax(axis=1) == labels).sum()
+        return sums
+
+
+def least_loss(slopes: Floats) -> Floats:
+    """The first row is for all patients, and the others are pulled towards its sharpness."""
+
+    def root(row: Floats, start: float, pull: float) -> float:
+        return _where(row + pull * np.log(_GRID / start) / _GRID, 0)
+
+    shared = root(slopes[0], 1, _PULL_TO_ONE)
+    return np.array([shared, *(root(row, shared, _PULL_TO_SHARED) for row in slopes[1:])])
+
+
+def matching(confidence: Floats, right: Floats) -> Floats:
+    """The sharpness at which each row's summed confidence is its number of `right` calls."""
+    return np.array([_where(*row) for row in zip(confidence, right, strict=True)])
+
+
+def _where(rising: Floats, value: float) -> float:
+    return float(np.exp(np.interp(value, np.maximum.accumulate(rising), np.log(_GRID))))
+
+
+class OwnFigures(HeldOutQuestion):
+    """Each of `sites` fills its own place, unless its held-out patients are below the floor."""
+
+    sites: tuple[str, ...]
+    only_right_calls: bool
+
+    def singles_out(self) -> tuple[str, ...]:
+        return self.sites
+
+    def shapes(self, study: Study) -> Shapes:
+        return {"patients": (len(self.sites),)}
+
+    def answer(self, site: Site) -> Arrays:
+        counts = np.zeros(len(self.sites))
+        logits, labels, _ = self.scored(site, ALL)
+        if site.name in self.sites and len(labels) >= site.study.privacy.min_patients:
+            right = (logits.argmax(axis=1) == labels).sum()
+            counts[self.sites.index(site.name)] = right if self.only_right_calls else len(labels)
+        return {"patients": counts}
+
+
+def ask_own_figures(
+    held_out: Mapping[str, ArrayBundle],
+    fusion: ArrayBundle,
+    training: Training,
+    combinations: Sequence[int],
+) -> Steps[dict[str, dict[str, Any]]]:
+    fields = HeldOutQuestion.fields_for(held_out, fusion, training, (ALL,))
+
+    def count(sites: Sequence[str], *, only_right_calls: bool) -> Steps[dict[str, int]]:
+        if not sites:
+            return {}
+        question = OwnFigures(**fields, sites=tuple(sites), only_right_calls=only_right_calls)
+        return dict(zip(sites, map(round, (yield from ask(question))["patients"]), strict=True))
+
+    willing = [name for name, card in training.roster.cards.items() if card.shares_own_metrics]
+    willing = _leaving_enough_sites(willing, training, combinations)
+    sizes = yield from count(willing, only_right_calls=False)
+    shown = sorted((name for name in sizes if sizes[name]), key=sizes.__getitem__)
+    everyone, floor = training.inventory.held_out_with(ALL), training.study.privacy.min_patients
+    # The rest is the total less those shown. Any one of those is enough to lift it to the floor.
+    if 0 < everyone - sum(sizes.values()) < floor:
+        shown = shown[1:]
+    shown = _leaving_enough_sites(shown, training, combinations)
+    right = yield from count(shown, only_right_calls=True)
+    return {name: site_accuracy(right[name], sizes[name]) for name in shown}
+
+
+def _leaving_enough_sites(
+    shown: Sequence[str], training: Training, combinations: Sequence[int]
+) -> list[str]:
+    """Drop sites, from the first, until subtracting them from a total exposes none of the rest."""
+    roster, kept = training.roster, dict.fromkeys(shown)
+    covers = [set(roster.holders(combination_names(n, training.modalities))) for n in combinations]
+
+    def exposes(cover: set[str]) -> bool:
+        rest = cover - kept.keys()
+        return rest != cover and any(roster.cards[name].min_sites > len(rest) for name in rest)
+
+    while exposed := next(filter(exposes, covers), None):
+        del kept[next(name for name in kept if name in exposed)]
+    return list(kept)

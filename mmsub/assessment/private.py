@@ -8,25 +8,19 @@ probabilities, so the labels can only lower a threshold, and the noise lowers it
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes, softmax
 from mmsub.assessment import distance
-from mmsub.assessment.calibration import Calibration
-from mmsub.assessment.figures import figures
-from mmsub.assessment.result import Assessment, name_of
+from mmsub.assessment.calibration import Assessment, Calibration, name_of
+from mmsub.assessment.histograms import metrics_of
 from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
-from mmsub.federation.question import Attached, PatientSum
-from mmsub.federation.steps import Steps, ask
-from mmsub.parcel import Parcel
-from mmsub.probabilities import softmax
-from mmsub.training import Training
-from mmsub.types import Arrays, Floats, Integers, Mask, Shapes
-
-if TYPE_CHECKING:
-    from mmsub.federation.site import Site
-    from mmsub.study import Study
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Attached, PatientSum, Steps, ask
+from mmsub.federation.site import Site
+from mmsub.learning.training import Training
+from mmsub.study import Study
 
 _EDGES = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.75, 1])
 _MIDDLES = (_EDGES[:-1] + _EDGES[1:]) / 2
@@ -49,7 +43,7 @@ class PrivateTallies(HeldOutQuestion, PatientSum):
 
     references: dict[str, Attached]
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         count, classes, bins = len(self.combinations), len(study.classes), len(_MIDDLES)
         return {
             "confusion": (count, classes, classes),
@@ -63,7 +57,7 @@ class PrivateTallies(HeldOutQuestion, PatientSum):
     def sensitivity(self) -> float:
         return 1
 
-    def scales(self, study: "Study") -> Arrays:
+    def scales(self, study: Study) -> Arrays:
         """The factor on each array, for each combination or modality."""
         others = len(self.combinations) - 1
         shares = np.array([1, *[1 / max(others, 1)] * others]) / (2 if others else 1)
@@ -77,7 +71,7 @@ class PrivateTallies(HeldOutQuestion, PatientSum):
             "distances": np.full(modalities, _DISTANCE_SHARE / max(modalities, 1)) ** 0.5
         }
 
-    def rows(self, site: "Site", chosen: Mask) -> Iterator[Floats]:
+    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
         shapes, scales = self.shapes(site.study), self.scales(site.study)
         far = [distance.distances(ref, site.cohort, name) for name, ref in self.references.items()]
         picked = np.flatnonzero(chosen)
@@ -111,9 +105,9 @@ def _patient_parts(logits: Floats, labels: Integers) -> Arrays:
 
 
 def assess_privately(
-    held_out: Mapping[str, Parcel],
-    fusion: Parcel,
-    references: Mapping[str, Parcel],
+    held_out: Mapping[str, ArrayBundle],
+    fusion: ArrayBundle,
+    references: Mapping[str, ArrayBundle],
     training: Training,
 ) -> Steps[Assessment]:
     study, noise = training.study, training.noise["assessment"]
@@ -132,7 +126,7 @@ def assess_privately(
         thresholds.append(_thresholds(counts, deviations, study.coverage))
         seen, own = counts["everyone"].sum(axis=0), counts["positives"].sum(axis=0)
         counts["reliability"] = np.array([seen, seen * _MIDDLES, own])
-        found[name_of(combination, training.modalities)] = figures(
+        found[name_of(combination, training.modalities)] = metrics_of(
             counts, study.classes, deviations
         )
 

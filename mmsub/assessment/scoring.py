@@ -1,21 +1,20 @@
 """What the questions of an assessment share: held-out patients' fused logits, by combination."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmsub._util.arrays import Floats, Integers, log_softmax
 from mmsub.assessment.calibration import ALL
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Question, Scope
-from mmsub.outputs import Outputs, combination_names, held_out_at
-from mmsub.parcel import Parcel
-from mmsub.probabilities import log_softmax
-from mmsub.training import Training
-from mmsub.types import Floats, Integers
-
-if TYPE_CHECKING:
-    from mmsub.federation.site import Site
-    from mmsub.study import Study
+from mmsub.federation.site import Site
+from mmsub.learning.base import fusion_of, held_out_at
+from mmsub.learning.outputs import Outputs, combination_names
+from mmsub.learning.training import Training
+from mmsub.networks.network import Network
+from mmsub.study import Study
 
 # A fusion that averages probabilities can give the logarithm of zero.
 _LOWEST_LOGIT = -50
@@ -34,11 +33,9 @@ def assessed_combinations(training: Training) -> tuple[int, ...]:
     return (ALL, *sorted(training.own_combinations(), key=int.bit_count))
 
 
-def may_memorise(study: "Study") -> bool:
+def may_memorise(study: Study) -> bool:
     """Whether the fusion has enough weights to learn its held-out patients by heart."""
-    from mmsub.networks.network import Network
-
-    return study.fusion.needs_representations or isinstance(study.fusion, Network)
+    return fusion_of(study).needs_representations or isinstance(study.fusion, Network)
 
 
 def usual_size(training: Training) -> float:
@@ -67,8 +64,8 @@ class HeldOutQuestion(Question):
 
     @staticmethod
     def fields_for(
-        held_out: Mapping[str, Parcel],
-        fusion: Parcel,
+        held_out: Mapping[str, ArrayBundle],
+        fusion: ArrayBundle,
         training: Training,
         combinations: tuple[int, ...],
     ) -> dict[str, Any]:
@@ -85,7 +82,7 @@ class HeldOutQuestion(Question):
             for combination, patients in zip(self.combinations, self.patients, strict=True)
         ]
 
-    def scored(self, site: "Site", combination: int) -> Scored:
+    def scored(self, site: Site, combination: int) -> Scored:
         held_out = held_out_at(site, self.held_out)
 
         def compute() -> Scored:
@@ -95,11 +92,11 @@ class HeldOutQuestion(Question):
             if self.plain:
                 logits = _plain_sum(outputs)
             else:
-                logits = site.study.fusion.logits(self.fusion, outputs, site.study)
+                logits = fusion_of(site.study).logits(self.fusion, outputs, site.study)
             logits = log_softmax(logits).clip(_LOWEST_LOGIT)
             return Scored(logits, held_out.labels[rows], held_out.rows[rows])
 
-        digests = tuple(parcel.digest for parcel in (self.fusion, *self.held_out.values()))
+        digests = tuple(bundle.digest for bundle in (self.fusion, *self.held_out.values()))
         return site.cached(("scored", combination, self.plain, digests), compute)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import textwrap
 
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
-from mmsub.training import most_rounds
+from mmsub.jobs.train.plan import most_rounds
 
 
 def describe(agreement: Agreement, site: str) -> str:

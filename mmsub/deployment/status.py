@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from mmsub.errors import MmsubError
-from mmsub.files import read_stored_json, write_json
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import read_stored_json, write_json
 from mmsub.settings import Settings
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class Status(Settings):
         return "\n".join(f"{key}: {text}" for key, text in lines.items() if text not in ("", None))
 
 
-class Board:
+class StatusWriter:
     """Where the one running process of a folder posts its status."""
 
     def __init__(self, folder: Path, agreement: str) -> None:
@@ -57,7 +57,7 @@ class Board:
 
 
 @contextmanager
-def running(folder: Path, agreement: str) -> Iterator[Board]:
+def running(folder: Path, agreement: str) -> Iterator[StatusWriter]:
     """Hold the folder until the block ends or the process dies."""
     with (folder / _LOCK_FILE).open("a") as lock:
         if not _take(lock, fcntl.LOCK_EX):
@@ -65,7 +65,7 @@ def running(folder: Path, agreement: str) -> Iterator[Board]:
             time.sleep(0.2)
             if not _take(lock, fcntl.LOCK_EX):
                 raise MmsubError(f"mmsub is already running in {folder}. Stop it first.")
-        board = Board(folder, agreement)
+        board = StatusWriter(folder, agreement)
         board.post(stage="starting")
         try:
             yield board

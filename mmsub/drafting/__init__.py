@@ -1,5 +1,5 @@
 """Drafting a study file and a data file from a user's tables."""
 
-from mmsub.drafting._draft import Draft, init
+from mmsub.drafting.draft import Draft, init
 
 __all__ = ["Draft", "init"]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from mmsub.types import Floats
+from mmsub._util.arrays import Floats
 
 Words = NDArray[np.uint64]
 

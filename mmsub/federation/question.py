@@ -1,9 +1,9 @@
-"""Typed questions. A site answers each with sums over its patients."""
+"""Typed questions, which sites answer with sums, and the generators that ask them."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
+from collections.abc import Generator, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import (
@@ -16,29 +16,25 @@ from pydantic import (
     ValidationInfo,
 )
 
-from mmsub.parcel import Parcel
-from mmsub.types import Arrays, Floats, Mask, Shapes
+from mmsub._util.arrays import Arrays, Floats, Mask, Shapes
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.site import Site
+from mmsub.study import Study
+from mmsub.study.schema import Group
 
-if TYPE_CHECKING:
-    from mmsub.federation.site import Site
-    from mmsub.study import Study
 
-
-def _by_digest(parcel: Parcel, info: SerializationInfo) -> str:
+def _by_digest(bundle: ArrayBundle, info: SerializationInfo) -> str:
     if info.context is not None:
-        info.context[parcel.digest] = parcel
-    return parcel.digest
+        info.context[bundle.digest] = bundle
+    return bundle.digest
 
 
-def _from_digest(value: Any, info: ValidationInfo) -> Parcel:
-    return value if isinstance(value, Parcel) else info.context(value)  # type: ignore[misc]
+def _from_digest(value: Any, info: ValidationInfo) -> ArrayBundle:
+    return value if isinstance(value, ArrayBundle) else info.context(value)  # type: ignore[misc]
 
 
-# A parcel in a question. It travels once, however many rounds in a row refer to it.
-Attached = Annotated[Parcel, PlainValidator(_from_digest), PlainSerializer(_by_digest)]
-
-# With one held-out split, a patient is in `training` or in `held_out`, never in both.
-Group: TypeAlias = Literal["all", "training", "held_out"]
+# A bundle in a question. It travels once, however many rounds in a row refer to it.
+Attached = Annotated[ArrayBundle, PlainValidator(_from_digest), PlainSerializer(_by_digest)]
 
 
 class Scope(NamedTuple):
@@ -57,7 +53,7 @@ class Question(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    kinds: ClassVar[dict[str, type["Question"]]] = {}
+    kinds: ClassVar[dict[str, type[Question]]] = {}
     # False only where the answer is the same whoever the site's patients are.
     reads_patients: ClassVar[bool] = True
 
@@ -72,18 +68,18 @@ class Question(BaseModel):
         """Whom the totals cover. A site answers if it holds the modalities of any scope."""
 
     @abstractmethod
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         """The arrays of the answer, which both sides know beforehand."""
 
     @abstractmethod
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         """Sums over the site's patients. Only the gate calls this."""
 
     def singles_out(self) -> tuple[str, ...]:
         """The sites whose own figures the totals show."""
         return ()
 
-    def size(self, study: "Study") -> int:
+    def size(self, study: Study) -> int:
         return sum(math.prod(shape) for shape in self.shapes(study).values())
 
 
@@ -111,14 +107,14 @@ class PatientSum(Question):
         """The most that adding or removing one patient can move the answer, in L2 norm."""
 
     @abstractmethod
-    def rows(self, site: "Site", chosen: Mask) -> Iterator[Floats]:
+    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
         """Blocks with at most one row for each chosen patient of the site's cohort.
 
         A row is that patient's part of all the arrays of `shapes`, flattened in order. It must
         depend on no other patient.
         """
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         total = np.zeros(self.size(site.study))
         for block in self.rows(site, site.members("all")):
             total += block.sum(axis=0)
@@ -132,3 +128,31 @@ def unflatten(flat: Floats, shapes: Shapes) -> Arrays:
         arrays[name] = flat[start:stop].reshape(shape)
         start = stop
     return arrays
+
+
+type Steps[Result] = Generator[list[Question], list[Arrays], Result]
+
+
+def ask(question: Question) -> Steps[Arrays]:
+    """`total = yield from ask(question)` takes one round trip."""
+    (total,) = yield [question]
+    return total
+
+
+def together[Key, Result](work: Mapping[Key, Steps[Result]]) -> Steps[dict[Key, Result]]:
+    """Run independent work side by side, so that its questions share round trips."""
+    results: dict[Key, Result] = {}
+    replies: dict[Key, list[Arrays] | None] = dict.fromkeys(work)
+    while True:
+        waiting: dict[Key, list[Question]] = {}
+        for key in list(replies):
+            try:
+                # A generator starts on None.
+                waiting[key] = work[key].send(replies.pop(key))  # type: ignore[arg-type]
+            except StopIteration as finished:
+                results[key] = finished.value
+        if not waiting:
+            return {key: results[key] for key in work}
+        totals = yield [question for questions in waiting.values() for question in questions]
+        for key, questions in waiting.items():
+            replies[key], totals = totals[: len(questions)], totals[len(questions) :]

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 
 
 class Code(IntEnum):
@@ -20,7 +20,7 @@ class Code(IntEnum):
     BEYOND_STUDY = 110
     MALFORMED = 111
     OUT_OF_RANGE = 112
-    MISSING_PARCEL = 113
+    MISSING_BUNDLE = 113
 
     @property
     def text(self) -> str:
@@ -41,7 +41,7 @@ _TEXTS = {
     Code.BEYOND_STUDY: "The question goes beyond the folds or the rounds of the approved study.",
     Code.MALFORMED: "It could not read the question.",
     Code.OUT_OF_RANGE: "Its answer was not finite, or too large to sum. It should check its data.",
-    Code.MISSING_PARCEL: "It no longer holds arrays that an earlier round sent.",
+    Code.MISSING_BUNDLE: "It no longer holds arrays that an earlier round sent.",
 }
 
 

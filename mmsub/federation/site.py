@@ -3,18 +3,15 @@
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from mmsub.cohort import Cohort
-from mmsub.federation.question import Group
-from mmsub.folds import HELD_OUT_FOLD, inner_folds
+from mmsub._util.arrays import Integers, Mask
+from mmsub.data.cohort import HELD_OUT_FOLD, Cohort, inner_folds
 from mmsub.inputs import Inputs
 from mmsub.study import Study
-from mmsub.types import Integers, Mask
-
-Value = TypeVar("Value")
+from mmsub.study.schema import Group
 
 
 class Site:
@@ -55,14 +52,14 @@ class Site:
     def folds_of(self, modality: str) -> Integers:
         return self.folds[self.cohort.rows[modality]]
 
-    def of_patient(self, row: int) -> "Site":
+    def of_patient(self, row: int) -> Site:
         """A site that holds this one patient and nothing else."""
         if row not in self._of_patient:
             alone = self.cohort.select(np.arange(len(self.cohort)) == row)
             self._of_patient[row] = Site(self.name, self.study, alone)
         return self._of_patient[row]
 
-    def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def cached[Value](self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Keep a value for as long as every round asks for it. A restart forgets it."""
         if key not in self._this_round:
             self._this_round[key] = self._last_round.pop(key) if key in self._last_round else make()

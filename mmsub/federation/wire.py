@@ -1,23 +1,23 @@
 """Rounds and replies as lists of bytes, for any transport to carry.
 
-A round is a JSON header, then for each new parcel its label and its arrays. A reply is a JSON
+A round is a JSON header, then for each new bundle its label and its arrays. A reply is a JSON
 header, then the words of each answer.
 """
 
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from mmsub._version import __version__
 from mmsub.federation.agreement import Roster
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Question
-from mmsub.parcel import Parcel
 
-Frames: TypeAlias = list[bytes]
+type Frames = list[bytes]
 
 MAX_HEADER_BYTES = 16 << 20
 MAX_QUESTIONS = 256
@@ -72,15 +72,15 @@ class Round:
     ) -> None:
         asked = []
         self.participants: list[Sequence[str]] = []
-        self.parcels: dict[str, dict[str, Parcel]] = {name: {} for name in roster.cards}
+        self.bundles: dict[str, dict[str, ArrayBundle]] = {name: {} for name in roster.cards}
         for question in questions:
-            parcels: dict[str, Parcel] = {}
-            fields = question.model_dump(mode="json", context=parcels)
+            bundles: dict[str, ArrayBundle] = {}
+            fields = question.model_dump(mode="json", context=bundles)
             covers = [scope.modalities for scope in question.scopes()]
             asked.append(Asked(kind=type(question).__name__, covers=covers, fields=fields))
             self.participants.append(asked[-1].participants(roster))
             for name in self.participants[-1]:
-                self.parcels[name].update(parcels)
+                self.bundles[name].update(bundles)
         header = Header(
             version=__version__,
             agreement=agreement,
@@ -94,32 +94,32 @@ class Round:
         self._packed: dict[str, Frames] = {}
 
     def frames(self, site: str, *, held: Collection[str] = ()) -> Frames:
-        """What to send to `site`, which still holds the parcels with the digests `held`."""
+        """What to send to `site`, which still holds the bundles with the digests `held`."""
         frames = [self.header]
-        for digest, parcel in self.parcels[site].items():
+        for digest, bundle in self.bundles[site].items():
             if digest not in held:
                 if digest not in self._packed:
-                    arrays = (array.tobytes() for array in parcel.arrays.values())
-                    self._packed[digest] = [parcel.label.encode(), *arrays]
+                    arrays = (array.tobytes() for array in bundle.arrays.values())
+                    self._packed[digest] = [bundle.label.encode(), *arrays]
                 frames += self._packed[digest]
         return frames
 
 
 def header_digest(header: bytes) -> str:
-    """Stands for the whole round, because the header holds the digest of each parcel."""
+    """Stands for the whole round, because the header holds the digest of each bundle."""
     return hashlib.sha256(header).hexdigest()
 
 
-def unpack_parcels(frames: Frames) -> Mapping[str, Parcel]:
-    """The parcels after a round's header, by a digest computed here, not taken on trust."""
+def unpack_bundles(frames: Frames) -> Mapping[str, ArrayBundle]:
+    """The bundles after a round's header, by a digest computed here, not taken on trust."""
     remaining: Iterator[bytes] = iter(frames[1:])
-    parcels = {}
+    bundles = {}
     for frame in remaining:
         label = json.loads(frame)
         arrays = {
             name: np.frombuffer(next(remaining), dtype).reshape(shape)
             for name, (dtype, shape) in label["arrays"].items()
         }
-        parcel = Parcel(arrays, label["meta"])
-        parcels[parcel.digest] = parcel
-    return parcels
+        bundle = ArrayBundle(arrays, label["meta"])
+        bundles[bundle.digest] = bundle
+    return bundles

@@ -1,5 +1,5 @@
 """Fusions. Each public module is one kind; a third party adds an entry point to this group."""
 
-from mmsub.fusion._base import Fusion
+from mmsub.learning.base import Fusion
 
 __all__ = ["Fusion"]

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmsub.federation.steps import Steps
-from mmsub.fusion import Fusion
-from mmsub.outputs import Outputs
-from mmsub.parcel import Parcel
-from mmsub.privacy.plan import Releases
-from mmsub.probabilities import log_softmax
-from mmsub.training import Training
-from mmsub.types import Floats
+from mmsub._util.arrays import Floats, log_softmax
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Steps
+from mmsub.learning.base import Fusion
+from mmsub.learning.outputs import Outputs
+from mmsub.learning.training import Training
+from mmsub.privacy.accounting import Releases
 
 
 def log_probabilities(outputs: Outputs) -> Floats:
@@ -28,9 +27,9 @@ def mixture(outputs: Outputs, log_weights: Floats) -> Floats:
 class FixedFusion(Fusion):
     """A rule with nothing to fit. It asks nothing, so it suits differential privacy too."""
 
-    def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
+    def train(self, held_out: Mapping[str, ArrayBundle], training: Training) -> Steps[ArrayBundle]:
         yield from ()
-        return Parcel({})
+        return ArrayBundle({})
 
     def most_rounds(self) -> int:
         return 0

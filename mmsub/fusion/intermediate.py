@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat
 
 from mmsub.fusion.meta_learner import MetaLearner
-from mmsub.networks.tabular import Dropout, Widths
+from mmsub.networks.network import Dropout, Widths
 
 
 class Intermediate(MetaLearner):

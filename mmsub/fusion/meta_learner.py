@@ -1,18 +1,12 @@
 """Stacking: a small network on the modalities' logits."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field, PositiveFloat
 
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.fusion._network import NetworkFusion
-from mmsub.networks.tabular import Dropout, Widths
-from mmsub.outputs import Outputs
-from mmsub.parcel import Parcel
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from mmsub.study import Study
+from mmsub.learning.outputs import Outputs
+from mmsub.networks.network import Dropout, Module, Widths
+from mmsub.study import Study
 
 
 class MetaLearner(NetworkFusion):
@@ -21,10 +15,8 @@ class MetaLearner(NetworkFusion):
     rounds: int = Field(default=20, ge=1, le=10_000)
     learning_rate: PositiveFloat = 5e-3
 
-    def build(
-        self, setup: Parcel, inputs: Outputs, study: "Study", *, starting: bool
-    ) -> "nn.Module":
-        from mmsub.networks.torch.fusions import Concatenation
+    def build(self, setup: ArrayBundle, inputs: Outputs, study: Study, *, starting: bool) -> Module:
+        from mmsub.fusion._network.module import Concatenation
 
         return Concatenation(
             setup["widths"].tolist(),

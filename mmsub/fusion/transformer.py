@@ -1,18 +1,14 @@
 """The paper's Transformer: a token for each modality's representation, and one to classify."""
 
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.fusion._network import NetworkFusion
-from mmsub.networks.tabular import Dropout
-from mmsub.outputs import Outputs
-from mmsub.parcel import Parcel
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from mmsub.study import Study
+from mmsub.learning.outputs import Outputs
+from mmsub.networks.network import Dropout, Module
+from mmsub.study import Study
 
 
 class Transformer(NetworkFusion):
@@ -32,10 +28,8 @@ class Transformer(NetworkFusion):
             raise ValueError("width must be a multiple of heads. Change one of them.")
         return self
 
-    def build(
-        self, setup: Parcel, inputs: Outputs, study: "Study", *, starting: bool
-    ) -> "nn.Module":
-        from mmsub.networks.torch.fusions import TokenEncoder
+    def build(self, setup: ArrayBundle, inputs: Outputs, study: Study, *, starting: bool) -> Module:
+        from mmsub.fusion._network.module import TokenEncoder
         from mmsub.networks.torch.layers import skipping_initialisation
 
         with skipping_initialisation(not starting):

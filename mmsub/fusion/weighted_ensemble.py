@@ -4,24 +4,19 @@ import itertools
 from collections.abc import Mapping
 from functools import reduce
 from operator import or_
-from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import PositiveFloat
 
-from mmsub.federation.question import Attached, Question, Scope
-from mmsub.federation.steps import Steps, ask
-from mmsub.fusion import Fusion
+from mmsub._util.arrays import Arrays, Floats, Shapes, softmax
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Attached, Question, Scope, Steps, ask
+from mmsub.federation.site import Site
 from mmsub.fusion._ensemble import log_probabilities, mixture
-from mmsub.outputs import Outputs, combination_names, held_out_at
-from mmsub.parcel import Parcel
-from mmsub.probabilities import softmax
-from mmsub.training import Training
-from mmsub.types import Arrays, Floats, Shapes
-
-if TYPE_CHECKING:
-    from mmsub.federation.site import Site
-    from mmsub.study import Study
+from mmsub.learning.base import Fusion, held_out_at
+from mmsub.learning.outputs import Outputs, combination_names
+from mmsub.learning.training import Training
+from mmsub.study import Study
 
 _MAX_ROUNDS = 30
 _TOLERANCE = 1e-5
@@ -44,10 +39,10 @@ class EnsembleGradients(Question):
         names = tuple(self.held_out)
         return [Scope(combination_names(pair, names), count) for pair, count in self.pairs.items()]
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         return {"loss": (), "gradient": (len(self.held_out),)}
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         held_out, log_weights = held_out_at(site, self.held_out), self.fusion["log_weights"]
         outputs = held_out.outputs.only(reduce(or_, self.pairs))
         used = outputs.present.sum(axis=1) > 1
@@ -65,7 +60,7 @@ class WeightedEnsemble(Fusion):
 
     penalty: PositiveFloat = 1
 
-    def train(self, held_out: Mapping[str, Parcel], training: Training) -> Steps[Parcel]:
+    def train(self, held_out: Mapping[str, ArrayBundle], training: Training) -> Steps[ArrayBundle]:
         """By BFGS, because second derivatives would single out every pair of modalities."""
         bits = itertools.combinations(range(len(held_out)), 2)
         pairs = {
@@ -79,7 +74,7 @@ class WeightedEnsemble(Fusion):
         lowest = np.inf
         for _ in range(_MAX_ROUNDS if pairs else 0):
             trial = best + step
-            fusion = Parcel({"log_weights": trial})
+            fusion = ArrayBundle({"log_weights": trial})
             total = yield from ask(
                 EnsembleGradients(held_out=dict(held_out), pairs=pairs, fusion=fusion)
             )
@@ -96,9 +91,9 @@ class WeightedEnsemble(Fusion):
             step = -np.linalg.solve(hessian, gradient)
             if -gradient @ step < _TOLERANCE:
                 break
-        return Parcel({"log_weights": best})
+        return ArrayBundle({"log_weights": best})
 
-    def logits(self, fitted: Parcel, outputs: Outputs, study: "Study") -> Floats:
+    def logits(self, fitted: ArrayBundle, outputs: Outputs, study: Study) -> Floats:
         return mixture(outputs, fitted["log_weights"])
 
     def most_rounds(self) -> int:

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmsub.data import DataPath
-from mmsub.errors import MmsubError
+from mmsub._util.arrays import Floats
+from mmsub._util.errors import MmsubError
 from mmsub.inputs import Inputs
-from mmsub.modalities import Modality
+from mmsub.readers.reading import Reading
+from mmsub.settings import DataPath
 from mmsub.slides.graph_summary import summarise, summary_names, summary_ranges
 from mmsub.slides.settings import GraphSettings
 from mmsub.slides.sources import SlideSource
-from mmsub.types import Floats
+from mmsub.study.plugins import Modality
 
 if TYPE_CHECKING:
-    from mmsub.readers.reading import Reading
     from mmsub.slides.graphs import SlideGraph
 
 
@@ -31,7 +31,7 @@ class Graph(GraphSettings, Modality):
     source_type = GraphSource
     models = ("linear", "pna")
 
-    def read(self, source: GraphSource, reading: "Reading") -> Inputs:
+    def read(self, source: GraphSource, reading: Reading) -> Inputs:
         from mmsub.slides.bags import Graphs
         from mmsub.slides.graphs import SlideGraph
         from mmsub.slides.stored import StoredSlides
@@ -54,7 +54,7 @@ class Graph(GraphSettings, Modality):
     def feature_ranges(self) -> Floats:
         return summary_ranges(self)
 
-    def _check_settings(self, graph: "SlideGraph", path: Path) -> None:
+    def _check_settings(self, graph: SlideGraph, path: Path) -> None:
         differences = [
             f"{name} is {graph.layout.get(name)}, not {getattr(self, name)}"
             for name in GraphSettings.model_fields

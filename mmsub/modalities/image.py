@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmsub.data import DataPath
 from mmsub.inputs import Inputs
-from mmsub.modalities import Modality
+from mmsub.readers.reading import Reading
+from mmsub.settings import DataPath
 from mmsub.slides.settings import PatchSettings
 from mmsub.slides.sources import SlideSource
+from mmsub.study.plugins import Modality
 
 if TYPE_CHECKING:
-    from mmsub.readers.reading import Reading
     from mmsub.slides.feature_files import FeatureSum
 
 
@@ -29,7 +29,7 @@ class Image(PatchSettings, Modality):
     source_type = ImageSource
     models = ("linear", "mlp", "patches", "attention", "backbone")
 
-    def read(self, source: ImageSource, reading: "Reading") -> Inputs:
+    def read(self, source: ImageSource, reading: Reading) -> Inputs:
         from mmsub.slides.bags import Bag
         from mmsub.slides.feature_files import load_features, sum_features
         from mmsub.slides.stored import StoredSlides
@@ -52,7 +52,7 @@ class Image(PatchSettings, Modality):
         features = np.array(means).reshape(len(patients), width)
         return Inputs(patients, features, names, stored.layout, bags, source.weights)
 
-    def _patches_taken(self, slides: Sequence["FeatureSum"]) -> tuple[int, ...]:
+    def _patches_taken(self, slides: Sequence[FeatureSum]) -> tuple[int, ...]:
         """How many patches each slide gives: all of another tool's, or the patient's richest."""
         shares = [slide.tissue for slide in slides if slide.tissue is not None]
         if not shares:

@@ -1,6 +1,7 @@
 """A plain feed-forward network."""
 
-from mmsub.networks.tabular import Dropout, TabularNetwork, Widths
+from mmsub.models._tabular import TabularNetwork
+from mmsub.networks.network import Dropout, Widths
 
 
 class Mlp(TabularNetwork):

@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import model_validator
 
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.inputs import Inputs
-from mmsub.networks.bags import BagNetwork
+from mmsub.models._bags import BagNetwork
 from mmsub.networks.network import Batch
-from mmsub.parcel import Parcel
+from mmsub.study import Study
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from mmsub.study import Study
 
 Pooling = Literal[
     "majority_vote", "mean_logits", "mean_probabilities", "mean_features", "distance_weighted"
@@ -34,14 +34,14 @@ class Patches(BagNetwork):
         return self
 
     def build(
-        self, setup: Parcel, inputs: Inputs, study: "Study", *, starting: bool
-    ) -> "nn.Module":
-        from mmsub.networks.torch.pooling import PatchHead
+        self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool
+    ) -> nn.Module:
+        from mmsub.models._bags.module import PatchHead
 
         width, classes = len(setup["kept"]), len(study.classes)
         return PatchHead(width, self.hidden, classes, dropout=self.dropout, pooling=self.pooling)
 
-    def losses(self, module: Any, batch: Batch, labels: "Tensor") -> "Tensor":
+    def losses(self, module: Any, batch: Batch, labels: Tensor) -> Tensor:
         if self.train_on == "patches":
             return module.patch_losses(*batch, labels)
         return super().losses(module, batch, labels)

@@ -2,7 +2,8 @@
 
 from pydantic import PositiveFloat
 
-from mmsub.networks.tabular import Dropout, TabularNetwork, Widths
+from mmsub.models._tabular import TabularNetwork
+from mmsub.networks.network import Dropout, Widths
 
 
 class Snn(TabularNetwork):

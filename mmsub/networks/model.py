@@ -1,39 +1,38 @@
 """The base of every modality model that is a network."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 import numpy as np
 
-from mmsub.errors import MmsubError
-from mmsub.federation.steps import Steps
-from mmsub.folds import HELD_OUT_FOLD
+from mmsub._util.arrays import Floats
+from mmsub._util.errors import MmsubError
+from mmsub._util.progress import log
+from mmsub.data.cohort import HELD_OUT_FOLD
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Steps
 from mmsub.inputs import Inputs
-from mmsub.models import Model, Trained
-from mmsub.networks.averaging import Fit, average, most_round_trips
-from mmsub.networks.imbalance import trained_log_prior
-from mmsub.networks.network import Network
-from mmsub.networks.private import descend, refuse_too_large
-from mmsub.networks.task import Examples, Task
-from mmsub.parcel import Parcel
-from mmsub.privacy.plan import Release, Releases
-from mmsub.progress import log
-from mmsub.training import Training
-from mmsub.types import Floats
-
-if TYPE_CHECKING:
-    from mmsub.study import Study
+from mmsub.learning.base import Model, Trained
+from mmsub.learning.training import Training
+from mmsub.networks.dpsgd import dp_sgd, refuse_too_large
+from mmsub.networks.fedavg import Fit, fedavg, most_round_trips
+from mmsub.networks.network import Examples, Network, trained_log_prior
+from mmsub.networks.questions import Task
+from mmsub.privacy.accounting import Release, Releases
+from mmsub.study import Study
 
 _MOST_SETUP_ROUNDS = 8
-# Half of what one piece holds, which leaves room for all that `hidden_weights` does not count.
+# Half of what one chunk holds, which leaves room for all that `hidden_weights` does not count.
 _MOST_PRIVATE_WEIGHTS = 4_000_000
 
 
 class NetworkModel(Network, Model):
     """A subclass gives `set_up`, `build` and `batcher`."""
 
+    extras: ClassVar[tuple[str, ...]] = ("networks",)
+
     @abstractmethod
-    def set_up(self, modality: str, training: Training) -> Steps[Parcel]:
+    def set_up(self, modality: str, training: Training) -> Steps[ArrayBundle]:
         """Ask for the study-wide statistics that the network needs, in up to 8 round trips.
 
         They become `setup`, whose `meta` also gets the `modality`. Under differential privacy
@@ -52,9 +51,9 @@ class NetworkModel(Network, Model):
                 best = fit
         assert best is not None
         if self.candidates:
-            chosen = self.choices()[best.parcel.meta["candidate"]]
+            chosen = self.choices()[best.bundle.meta["candidate"]]
             best.summary.update(candidates=tried, chosen=chosen)
-        return Trained(best.parcel, best.parcel, best.summary)
+        return Trained(best.bundle, best.bundle, best.summary)
 
     def _fit(
         self, modality: str, training: Training, candidate: int, held_out: int | None
@@ -62,19 +61,19 @@ class NetworkModel(Network, Model):
         statistics = yield from self.set_up(modality, training)
         counts = training.inventory.modality_classes[modality]
         prior = trained_log_prior(self.imbalance, counts)
-        setup = Parcel(
+        setup = ArrayBundle(
             {**statistics.arrays, "class_counts": counts, "log_prior": prior},
             {**statistics.meta, "modality": modality},
         )
         patients = _training_patients(modality, training)
         task = Task(modality=modality, candidate=candidate, setup=setup, patients=patients)
         if not training.noise:
-            return (yield from average(task, self, held_out=held_out))
+            return (yield from fedavg(task, self, held_out=held_out))
         if self.imbalance in ("oversample", "stratified"):
             log.info(
                 "Under differential privacy, %s weighs its classes and repeats nobody.", modality
             )
-        return (yield from descend(task, self, training.noise[f"modalities.{modality}.gradients"]))
+        return (yield from dp_sgd(task, self, training.noise[f"modalities.{modality}.gradients"]))
 
     def _held_out_patients(self, modality: str, training: Training) -> int | None:
         floor = training.study.privacy.min_patients
@@ -94,26 +93,26 @@ class NetworkModel(Network, Model):
             )
         return held_out
 
-    def logits(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
-        from mmsub.networks.torch.running import run_network
+    def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
+        from mmsub.networks.torch.local import run_network
 
         return run_network(self.examples(fitted, inputs, study), [fitted["weights"]])
 
-    def represent(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Floats:
-        from mmsub.networks.torch.running import run_network
+    def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
+        from mmsub.networks.torch.local import run_network
 
         return run_network(self.examples(fitted, inputs, study), [fitted["weights"]], "represent")
 
-    def examples(self, fitted: Parcel, inputs: Inputs, study: "Study") -> Examples:
+    def examples(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Examples:
         """`inputs` as the fitted network takes them, with the settings that were chosen."""
         network = self.variant(fitted.meta["candidate"])
         return Examples(network, fitted, study, inputs, np.empty(0, np.intp), learning=False)
 
     def scores_by_patient(
-        self, fitted: Parcel, inputs: Inputs, study: "Study", sizes: list[int]
+        self, fitted: ArrayBundle, inputs: Inputs, study: Study, sizes: list[int]
     ) -> list[Floats]:
         """The module's `patch_scores`, split among patients who have `sizes` patches or nodes."""
-        from mmsub.networks.torch.running import run_network
+        from mmsub.networks.torch.local import run_network
 
         if not sizes:
             return []
@@ -127,11 +126,11 @@ class NetworkModel(Network, Model):
             _MOST_SETUP_ROUNDS + max(most_round_trips(v), v.private_steps + 2) for v in variants
         )
 
-    def hidden_weights(self, modality: str, study: "Study", width: int) -> int:
+    def hidden_weights(self, modality: str, study: Study, width: int) -> int:
         """The weights of its hidden layers, without biases, as far as they are known unbuilt."""
         return 0
 
-    def check_private_size(self, modality: str, study: "Study", width: int) -> None:
+    def check_private_size(self, modality: str, study: Study, width: int) -> None:
         weights = self.hidden_weights(modality, study, width)
         refuse_too_large(modality, weights, limit=_MOST_PRIVATE_WEIGHTS)
 

@@ -1,40 +1,95 @@
-"""What the trainer asks. Weights travel as one flat vector, cut into pieces."""
+"""What the trainer asks. Weights travel as one flat vector, cut into chunks."""
 
 import hashlib
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
+from mmsub._util.arrays import Arrays, Floats, Integers, Shapes, log_prior, log_softmax
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.refusal import Code, Refusal
-from mmsub.networks.task import Task
-from mmsub.probabilities import log_prior, log_softmax
-from mmsub.types import Arrays, Floats, Shapes
-
-if TYPE_CHECKING:
-    from mmsub.federation.site import Site
-    from mmsub.study import Study
+from mmsub.federation.site import Site
+from mmsub.learning.base import held_out_at
+from mmsub.networks.network import Examples, Network
+from mmsub.study import Study
 
 # A fitted network must fit in one protobuf message of 2 GB.
 MAX_WEIGHTS = 500_000_000
-PIECE = 1 << 23
-MAX_PIECES = -(-MAX_WEIGHTS // PIECE)
+CHUNK = 1 << 23
+MAX_CHUNKS = -(-MAX_WEIGHTS // CHUNK)
 _PROBED_WEIGHTS = 4096
+
+
+class Task(BaseModel):
+    """A modality's network, or with no `modality` the fusion's. Its settings come from the study.
+
+    Attributes:
+        setup: The network's statistics, with the study-wide `class_counts` and the `log_prior`.
+        patients: How many train it. For a fusion, `patients_with` says so for each modality.
+        held_out: For a fusion, the modality models.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    modality: str | None
+    candidate: int = Field(default=0, ge=0)
+    setup: Attached
+    patients: int | None
+    patients_with: dict[str, int] = Field(default_factory=dict)
+    held_out: dict[str, Attached] = Field(default_factory=dict)
+
+    def scopes(self) -> list[Scope]:
+        if self.modality is not None:
+            return [Scope((self.modality,), self.patients)]
+        # A fusion has weights that only the patients with one modality move.
+        parts = (Scope((name,), self.patients_with[name]) for name in self.held_out)
+        return [Scope((), self.patients), *parts]
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        models = tuple((name, bundle.digest) for name, bundle in self.held_out.items())
+        return ("network", self.modality, self.candidate, self.setup.digest, models)
+
+    def network(self, study: Study) -> Network:
+        section = study.fusion if self.modality is None else study.modalities[self.modality].model
+        if not isinstance(section, Network) or self.candidate >= len(section.choices()):
+            raise Refusal(Code.BEYOND_STUDY, "The study has no such network.")
+        return section.variant(self.candidate)
+
+    def examples(self, site: Site) -> dict[str, Examples]:
+        """By group. A fusion's `training` patients are those that the models held out."""
+        return site.cached(self.key, lambda: self._examples(site))
+
+    def _examples(self, site: Site) -> dict[str, Examples]:
+        groups: dict[str, tuple[Any, Integers]] = {}
+        if self.modality is None:
+            held_out = held_out_at(site, self.held_out)
+            groups["training"] = (held_out.outputs, held_out.labels)
+        else:
+            inputs, labels = site.inputs(self.modality), site.labels_of(self.modality)
+            for group in ("all", "training", "held_out"):
+                (rows,) = site.members(group)[site.cohort.rows[self.modality]].nonzero()
+                groups[group] = (inputs.take(rows), labels[rows])
+        network = self.network(site.study)
+        return {
+            group: Examples(network, self.setup, site.study, *data, learning=group == "training")
+            for group, data in groups.items()
+        }
 
 
 class NetworkQuestion(Question):
     """With no `weights`, the network is as it starts."""
 
     task: Task
-    weights: tuple[Attached, ...] = Field(default=(), max_length=MAX_PIECES)
+    weights: tuple[Attached, ...] = Field(default=(), max_length=MAX_CHUNKS)
 
     def scopes(self) -> list[Scope]:
         return self.task.scopes()
 
     @property
-    def pieces(self) -> list[Floats]:
-        return [parcel["values"] for parcel in self.weights]
+    def chunks(self) -> list[Floats]:
+        return [bundle["values"] for bundle in self.weights]
 
 
 class NetworkSize(NetworkQuestion):
@@ -42,10 +97,10 @@ class NetworkSize(NetworkQuestion):
 
     reads_patients = False
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         return {"sites": (), "millions": (2,), "rest": (2,), "probe": (2,)}
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         from mmsub.networks.torch import weights
 
         module = weights.restore(self.task.examples(site)["training"], [])
@@ -64,46 +119,46 @@ class NetworkSize(NetworkQuestion):
 
 
 class WeightsArrived(NetworkQuestion):
-    """Carries the first pieces of the weights. The site keeps them for the next question."""
+    """Carries the first chunks of the weights. The site keeps them for the next question."""
 
     reads_patients = False
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         return {}
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         # Asking for them keeps them from being made again.
         self.task.examples(site)
         return {}
 
 
 class TrainedWeights(NetworkQuestion):
-    """One piece of the weights after local training, times the site's count of patients."""
+    """One chunk of the weights after local training, times the site's count of patients."""
 
     round: int = Field(ge=0)
     start: int = Field(ge=0)
-    length: int = Field(ge=1, le=PIECE)
+    length: int = Field(ge=1, le=CHUNK)
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         return {"weights": (self.length,), "count": (), "loss": ()}
 
-    def answer(self, site: "Site") -> Arrays:
+    def answer(self, site: Site) -> Arrays:
         from mmsub.networks.torch.local import train_locally
 
         examples = self.task.examples(site)["training"]
         if self.round >= examples.network.rounds:
             raise Refusal(Code.BEYOND_STUDY)
-        key = (self.task.key, self.round, *(parcel.digest for parcel in self.weights))
-        trained = site.cached(key, lambda: train_locally(examples, self.pieces, self._seed(site)))
-        piece = trained.weights[self.start : self.start + self.length]
+        key = (self.task.key, self.round, *(bundle.digest for bundle in self.weights))
+        trained = site.cached(key, lambda: train_locally(examples, self.chunks, self._seed(site)))
+        chunk = trained.weights[self.start : self.start + self.length]
         return {
-            "weights": piece * np.float32(trained.count),
+            "weights": chunk * np.float32(trained.count),
             "count": np.array(trained.count),
             "loss": np.array(trained.loss * trained.count),
         }
 
-    def _seed(self, site: "Site") -> int:
-        """The same after a restart, so that every piece comes from the same training."""
+    def _seed(self, site: Site) -> int:
+        """The same after a restart, so that every chunk comes from the same training."""
         text = repr((site.study.seed, self.task.modality, self.round, list(site.cohort.patients)))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
@@ -116,18 +171,18 @@ class HeldOutLoss(NetworkQuestion):
     def scopes(self) -> list[Scope]:
         return [Scope(scope.modalities, self.patients) for scope in self.task.scopes()]
 
-    def shapes(self, study: "Study") -> Shapes:
+    def shapes(self, study: Study) -> Shapes:
         return {"loss": (), "count": ()}
 
-    def answer(self, site: "Site") -> Arrays:
-        from mmsub.networks.torch.running import run_network
+    def answer(self, site: Site) -> Arrays:
+        from mmsub.networks.torch.local import run_network
 
         examples, setup = self.task.examples(site)["held_out"], self.task.setup
         labels = examples.labels
         if not len(labels):
             return {"loss": np.array(0), "count": np.array(0)}
         shift = log_prior(setup["class_counts"]) - setup["log_prior"]
-        scores = log_softmax(run_network(examples, self.pieces) + shift)
+        scores = log_softmax(run_network(examples, self.chunks) + shift)
         return {
             "loss": -scores[np.arange(len(labels)), labels].sum(),
             "count": np.array(len(labels)),

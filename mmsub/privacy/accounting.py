@@ -1,21 +1,26 @@
-"""Adding up noisy releases into one epsilon, with Opacus."""
+"""Adding up noisy releases into one epsilon, and sharing one budget among releases."""
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
 
+from mmsub._util.extras import require_extras
 from mmsub.federation.question import Noise
+from mmsub.study.schema import Group
 
 # How many times each kind of release was made.
-Spending: TypeAlias = Mapping[Noise, int]
+type Spending = Mapping[Noise, int]
 # Opacus's form: noise multiplier, sampling rate and number of steps.
-History: TypeAlias = tuple[tuple[float, float, int], ...]
-
+type History = tuple[tuple[float, float, int], ...]
+_EPSILON_STEP = 1e-9
+# What Opacus may be off by, for sampled releases. It errs on the high side.
 _EPSILON_ERROR = 0.005
 # Less noise is past any budget that a study may set, and would exhaust the accountant's memory.
 _LEAST_MULTIPLIER = 0.08
+_BISECTIONS = 12
 
 
 def epsilon_spent(spending: Spending, *, delta: float) -> float:
@@ -32,12 +37,33 @@ def history(spending: Spending, side: str) -> History:
     return (*([(precision**-0.5, 1.0, 1)] if precision else []), *sampled)
 
 
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """The exact epsilon of a Gaussian release whose sensitivity is `mu` deviations of its noise.
+
+    This inverts the closed form for delta (Balle and Wang, 2018), and rounds up.
+    """
+
+    def tail(x: float) -> float:
+        return math.erfc(x / math.sqrt(2)) / 2
+
+    low, high = 0.0, mu * (mu / 2 + math.sqrt(2 * math.log(1 / delta)))
+    while high - low > _EPSILON_STEP:
+        middle = (low + high) / 2
+        leaked = tail(middle / mu - mu / 2) - math.exp(middle) * tail(middle / mu + mu / 2)
+        low, high = (middle, high) if leaked > delta else (low, middle)
+    return high
+
+
 @lru_cache(maxsize=4096)
 def _epsilon(releases: History, delta: float) -> float:
     if not releases:
         return 0.0
     if min(multiplier for multiplier, _, _ in releases) < _LEAST_MULTIPLIER:
         return math.inf
+    if all(rate == 1 for _, rate, _ in releases):
+        mu = math.sqrt(sum(steps / multiplier**2 for multiplier, _, steps in releases))
+        return gaussian_epsilon(mu, delta)
+    require_extras("Adding up sampled releases", "networks")
     from opacus.accountants import PRVAccountant
 
     accountant = PRVAccountant()
@@ -46,3 +72,52 @@ def _epsilon(releases: History, delta: float) -> float:
         # Opacus takes log(1 - rate) at a rate of 1, and remarks on orders that only size its grid.
         warnings.simplefilter("ignore")
         return float(accountant.get_epsilon(delta, eps_error=_EPSILON_ERROR))
+
+
+@dataclass(frozen=True)
+class Release:
+    """`steps` noisy sums over a group, which together take `share` of that group's budget."""
+
+    group: Group
+    share: float
+    steps: int = 1
+    rate: float = 1.0
+
+    def noise(self, budget: float) -> Noise:
+        """The noise that spends about this share of `budget`, a squared signal-to-noise ratio."""
+        precision = budget * self.share / self.steps
+        if self.rate < 1:
+            # The central limit of sampled steps. The accountant checks the plan as a whole.
+            precision = math.log1p(precision / self.rate**2)
+        return Noise(group=self.group, multiplier=precision**-0.5, rate=self.rate)
+
+
+type Releases = Mapping[str, Release]
+
+
+def plan_noise(releases: Releases, *, epsilon: float, delta: float) -> dict[str, Noise]:
+    """The least noise for each release with which all of them stay within the budget."""
+    budget = _largest_budget(tuple(releases.values()), epsilon, delta)
+    return {name: release.noise(budget) for name, release in releases.items()}
+
+
+@lru_cache
+def _largest_budget(releases: tuple[Release, ...], epsilon: float, delta: float) -> float:
+    def fits(budget: float) -> bool:
+        spending: Counter[Noise] = Counter()
+        for release in releases:
+            spending[release.noise(budget)] += release.steps
+        return epsilon_spent(spending, delta=delta) <= epsilon
+
+    # Concentrated differential privacy gives a first guess that is a little too careful.
+    tail = math.log(1 / delta)
+    low = 2 * (math.sqrt(tail + epsilon) - math.sqrt(tail)) ** 2
+    while not fits(low):
+        low /= 2
+    high = 2 * low
+    while fits(high):
+        low, high = high, 2 * high
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mmsub._util.arrays import Floats, Mask
 from mmsub.federation.question import Noise, PatientSum
 from mmsub.federation.site import Site
-from mmsub.types import Floats, Mask
 
 
 def clipped_sum(question: PatientSum, noise: Noise, site: Site, *, isolate: bool = True) -> Floats:

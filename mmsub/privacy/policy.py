@@ -7,7 +7,7 @@ from pydantic import Field
 
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.readers.spelling import value_key
-from mmsub.settings import Settings, read_yaml, validate
+from mmsub.settings import Settings, parse_settings, read_yaml
 from mmsub.study import Study
 
 
@@ -105,4 +105,4 @@ class Policy(Settings):
 
 
 def load_policy(path: Path) -> Policy:
-    return validate(Policy, read_yaml(path), origin=path)
+    return parse_settings(Policy, read_yaml(path), origin=path)

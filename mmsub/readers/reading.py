@@ -1,11 +1,70 @@
-"""What a modality is handed while it reads a site's files."""
+"""What a modality is handed while it reads a site's files, and whose each sample is."""
 
+import re
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-from mmsub.errors import Problems
-from mmsub.readers.patients import PatientIds
+from mmsub._util.errors import Problems
+from mmsub.readers.spelling import clean
+
+# R writes a barcode with dots. The two digits after the patient are the sample's type.
+_BARCODE = re.compile(r"TCGA[-._ ]([A-Z0-9]{2})[-._ ]([A-Z0-9]{4})(?:[-._ ](\d\d).*|[-._ ]\D.*)?")
+_PRIMARY_TUMOUR_TYPES = (None, "01", "03", "09")
+_SLIDE_SUFFIX = re.compile(r"\.(SVS|TIFF?|NDPI|MRXS|SCN|BIF|VMS|CZI|DCM|H5)$")
+_SPREADSHEET_DECIMAL = re.compile(r"(?<=\d)\.0$")
+
+
+def _spell(name: str) -> str:
+    name = clean(name).upper()
+    return _SPREADSHEET_DECIMAL.sub("", name) if name[:-2].isdecimal() else name
+
+
+class PatientIds:
+    """Spells each patient's ID one way: in capitals, with leading zeros, without stray spaces.
+
+    Args:
+        samples: Each sample's patient, or None for a sample to leave out.
+        pattern: A regular expression whose first group is the patient in a sample's name.
+        ignore: Samples and patients to leave out.
+    """
+
+    def __init__(
+        self,
+        samples: Mapping[str, str | None] | None = None,
+        *,
+        pattern: str | None = None,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        self._samples = {
+            _SLIDE_SUFFIX.sub("", _spell(sample)): patient
+            for sample, patient in (samples or {}).items()
+        }
+        self._pattern = re.compile(pattern, re.IGNORECASE) if pattern else None
+        self._ignored = {_spell(name) for name in ignore}
+        self.written: dict[str, str] = {}
+
+    def patient_of(self, name: str, *, is_sample: bool = True) -> str | None:
+        """None for a sample that is no primary tumour, and for whatever is ignored."""
+        written: str | None = clean(name)
+        sample = _spell(name)
+        if is_sample and (stem := _SLIDE_SUFFIX.sub("", sample)) in self._samples:
+            written = self._samples[stem]
+        elif is_sample and self._pattern and (found := self._pattern.search(clean(name))):
+            written = found[1] or written
+        if written is None or sample in self._ignored:
+            return None
+        patient = _spell(written)
+        if any(
+            barcode and barcode[3] not in _PRIMARY_TUMOUR_TYPES
+            for barcode in map(_BARCODE.fullmatch, {sample, patient})
+        ):
+            return None
+        if barcode := _BARCODE.fullmatch(patient):
+            patient = f"TCGA-{barcode[1]}-{barcode[2]}"
+        elif written.upper() == patient:
+            self.written.setdefault(patient, written)
+        return None if patient in self._ignored else patient
 
 
 @dataclass

@@ -4,22 +4,12 @@ import difflib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from mmsub.data import PatientIdRules, RecordsSource
-from mmsub.errors import MmsubError, Problems
-from mmsub.readers.patients import PatientIds
-from mmsub.readers.reading import Reading
+from mmsub._util.errors import MmsubError, Problems
+from mmsub.readers.reading import PatientIds, Reading
+from mmsub.readers.sources import PatientIdRules, RecordsSource
 from mmsub.readers.spelling import heading_key, is_missing, is_summary, some, value_key
-from mmsub.readers.tables import (
-    ID_HEADINGS,
-    PATIENT_HEADINGS,
-    SAMPLE_HEADINGS,
-    Table,
-    read_table,
-)
-
-ValueT = TypeVar("ValueT")
+from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS, SAMPLE_HEADINGS, Table, read_table
 
 _PROBLEMS_PER_COLUMN = 8
 _NOT_PRIMARY = re.compile("(?<!non)metasta|recurr|relapse|normal|xenograft|cellline|organoid")
@@ -72,7 +62,7 @@ class Records:
             return columns
         raise MmsubError(no_column(self.origin, heading, self.headings))
 
-    def merge(
+    def merge[ValueT](
         self, columns: Sequence[Column], parse: Callable[[str], ValueT | None]
     ) -> dict[str, ValueT]:
         """Each patient's value. `parse` gives None if it is missing, or raises a `ValueError`."""

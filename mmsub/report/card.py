@@ -55,13 +55,13 @@ def model_card(study: Study, record: Mapping[str, Any]) -> str:
         "## Cohort",
         f"Sites: {len(record['sites'])}. Fusion: {study.fusion.kind}."
         + (" Every count and figure on this card is noisy, for privacy." if private else ""),
-        _table(("Class", "Patients"), record["patients"].items()),
-        _table(("Modality", "Model", "Patients"), modalities),
+        markdown_table(("Class", "Patients"), record["patients"].items()),
+        markdown_table(("Modality", "Model", "Patients"), modalities),
         "## Metrics",
         "Out-of-fold, from the sites' totals, with 95% intervals. The modality models did not see "
         "these patients. The fusion and the calibration were fitted on them, which flatters them.",
         *([MEMORISING] if may_memorise(study) else []),
-        _table(("Modalities", "Patients", "Accuracy", "Macro-AUC"), results),
+        markdown_table(("Modalities", "Patients", "Accuracy", "Macro-AUC"), results),
         "## Privacy",
         " ".join(privacy_statement(record)) + " This folder holds no patient's ID or record.",
         "## Pretrained weights",
@@ -69,7 +69,7 @@ def model_card(study: Study, record: Mapping[str, Any]) -> str:
         "with another tool are bound by that tool's licence."
         if weights
         else "The study names none.",
-        *([_table(("Modality", "Weights", "Licence"), weights)] if weights else []),
+        *([markdown_table(("Modality", "Weights", "Licence"), weights)] if weights else []),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -84,7 +84,7 @@ def _pretrained(study: Study, modalities: Iterable[str]) -> Iterator[tuple[str, 
         yield from ((name, weights, _LICENCES.get(weights, _UNKNOWN_LICENCE)) for weights in used)
 
 
-def _table(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
+def markdown_table(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
     lines = [headings, ["---"] * len(headings), *(map(_text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

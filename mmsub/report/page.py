@@ -1,13 +1,14 @@
 """Filling a template. Every value is escaped, and a page may load nothing and run nothing."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from mmsub._util.files import write_json, write_text
 from mmsub._version import __version__
-from mmsub.files import write_text
 from mmsub.report import numbers
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
@@ -37,3 +38,9 @@ def _environment() -> Environment:
         colour=lambda number: _COLOURS[number % len(_COLOURS)],
     )
     return environment
+
+
+def write_site_report(folder: Path, results: Mapping[str, Any], *, cross_validated: bool) -> None:
+    """`cross_validated` says that the fusion, too, never saw the patients."""
+    write_json(folder / "results.json", results)
+    write_page(folder / "report.html", "site", **results, cross_validated=cross_validated)

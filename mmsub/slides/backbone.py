@@ -3,18 +3,18 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mmsub.errors import MmsubError
-from mmsub.slides.inference import fold_batch_norms, pick_device, placed, quickest_type
+from mmsub._util.arrays import Array, Floats
+from mmsub._util.devices import pick_device, quickest_type
+from mmsub._util.errors import MmsubError
+from mmsub.slides.inference import fold_batch_norms, placed
 from mmsub.slides.settings import PatchSettings
 from mmsub.slides.weights import encoder_folder
-from mmsub.types import Array, Floats
 
 
 class Backbone(nn.Module):
@@ -98,8 +98,6 @@ def _from_timm(folder: Path, options: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _from_transformers(folder: Path, options: dict[str, Any]) -> tuple[Any, ...]:
-    if find_spec("transformers") is None:
-        raise MmsubError("This encoder needs the transformers library: pip install transformers.")
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmsub.errors import MmsubError
+from mmsub._util.arrays import Array, Floats, Integers
+from mmsub._util.errors import MmsubError
 from mmsub.slides.feature_files import load_boxes, load_features
 from mmsub.slides.graphs import SlideGraph
 from mmsub.slides.stored import StoredSlide
-from mmsub.types import Array, Floats, Integers
 
 if TYPE_CHECKING:
     from mmsub.slides.backbone import Backbone
@@ -42,7 +42,7 @@ class Bag:
         """Each patch's position in `slides`."""
         return np.repeat(np.arange(len(self.slides)), self.counts)
 
-    def pixels(self, backbone: "Backbone", rows: Integers | None = None) -> Array:
+    def pixels(self, backbone: Backbone, rows: Integers | None = None) -> Array:
         """The patches, or those at `rows`, as `backbone` takes them: uint8, RGB last."""
         rows = np.arange(len(self)) if rows is None else rows
         boxes, sources = self.boxes()[rows], self.sources()[rows]

@@ -9,7 +9,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from mmsub.files import check_format_version, write_json
+from mmsub._util.files import check_format_version, write_json
 from mmsub.slides.sources import SlideFile
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ class Record:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, slide: SlideFile, weights: str) -> "Record":
+    def of(cls, slide: SlideFile, weights: str) -> Record:
         """The record of a slide before any work on it."""
         size, modified = _size_and_time(slide.path)
         sample = _sample(slide.path, size)
@@ -71,7 +71,7 @@ class Entry:
             output_bytes = fields.pop("output_bytes")
             record = Record(**fields)
             is_whole = record.failed or self.path(".h5").stat().st_size == output_bytes
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
+        except FileNotFoundError, ValueError, TypeError, KeyError:
             return None
         return record if is_whole else None
 

@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f
 
-from mmsub.errors import MmsubError
-from mmsub.files import check_format_version
+from mmsub._util.arrays import Array, Floats
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_format_version
 from mmsub.slides.hdf5 import opened, read_dataset, read_whole
-from mmsub.types import Array, Floats
 
 FORMAT_VERSION = 1
 MAX_WIDTH = 65_536

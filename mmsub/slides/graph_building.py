@@ -5,20 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmsub.errors import MmsubError
-from mmsub.slides.extra import require_slides_extra
+from mmsub._util.arrays import Array, Floats, Integers
+from mmsub._util.errors import MmsubError
 from mmsub.slides.graphs import SlideGraph
-from mmsub.slides.settings import NUCLEUS_MEASURES, NUCLEUS_TYPES, GraphSettings
-from mmsub.types import Array, Floats, Integers
+from mmsub.slides.settings import (
+    NUCLEUS_MEASURES,
+    NUCLEUS_TYPES,
+    GraphSettings,
+    require_slides_extra,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 MAX_MICRONS = 110_000
 
 
 def graph_from_nuclei(
-    nuclei: "pd.DataFrame | Mapping[str, Any]", settings: GraphSettings | None = None
+    nuclei: pd.DataFrame | Mapping[str, Any], settings: GraphSettings | None = None
 ) -> SlideGraph:
     """Build the SlideGraph+ graph of one slide's nuclei.
 

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mmsub._util.arrays import Floats
 from mmsub.slides.settings import NUCLEUS_MEASURES, NUCLEUS_TYPES, GraphSettings
-from mmsub.types import Floats
 
 if TYPE_CHECKING:
     from mmsub.slides.graphs import SlideGraph
+
 
 _STATISTICS = ("mean", "spread", "top tenth", "likeness of neighbours")
 _MOST_NUCLEI_PER_SQUARE_MICRON = 0.015
@@ -36,7 +37,7 @@ def summary_ranges(settings: GraphSettings) -> Floats:
     return np.column_stack([lowest, highest])
 
 
-def summarise(graphs: Sequence["SlideGraph"]) -> Floats:
+def summarise(graphs: Sequence[SlideGraph]) -> Floats:
     """Statistics of log(1 + feature) over the tissue, and how alike it is along the edges."""
     patches = np.log1p(np.vstack([graph.patch_features for graph in graphs]), dtype=float)
     top_tenth = np.sort(patches, axis=0)[-(len(patches) // 10 + 1) :].mean(axis=0)

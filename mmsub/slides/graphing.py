@@ -7,15 +7,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from mmsub.errors import MmsubError
+from mmsub._util.arrays import Array, Floats, Integers, Mask
+from mmsub._util.errors import MmsubError
 from mmsub.slides.graph_building import graph_from_nuclei
-from mmsub.slides.nuclei import NUCLEUS_COLUMNS, Detector
+from mmsub.slides.nuclei import NUCLEUS_COLUMNS, Detector, WatershedDetector
+from mmsub.slides.overview import Overview
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import GraphSettings
-from mmsub.slides.survey import Survey
 from mmsub.slides.tiles import Tiles
-from mmsub.slides.watershed import WatershedDetector
-from mmsub.types import Array, Floats, Integers, Mask
 
 COARSEST_MICRONS_PER_PIXEL = 1.1
 # Specks of ink and dust pass for a few nuclei.
@@ -30,11 +29,11 @@ class Graphing:
         self.detector: Detector = WatershedDetector()
         self.segmenter = None
         if settings.detector == "hovernet":
-            from mmsub.slides.hovernet import HoVerNetDetector
+            from mmsub.slides.tiatoolbox_models import HoVerNetDetector
 
             self.detector = HoVerNetDetector(weights, device)
         if settings.tissue == "bcss":
-            from mmsub.slides.bcss import BcssSegmenter
+            from mmsub.slides.tiatoolbox_models import BcssSegmenter
 
             self.segmenter = BcssSegmenter(weights, device)
 
@@ -42,33 +41,33 @@ class Graphing:
         slide.require_scale(COARSEST_MICRONS_PER_PIXEL, "finding nuclei")
 
     def write(
-        self, survey: Survey, path: Path, *, digest: str, threads: int, scratch: Path
+        self, overview: Overview, path: Path, *, digest: str, threads: int, scratch: Path
     ) -> tuple[Integers, str]:
         """Return the patches used, and a few words on the result."""
         if self.segmenter is not None:
-            self._segment_tissue(survey, scratch / "tissue", threads)
-        if survey.shares().max() <= self.settings.min_tissue:
-            raise survey.no_tissue()
-        nuclei = self._find_nuclei(survey, scratch / "nuclei", threads)
-        accepted = (survey.shares() > self.settings.min_tissue) & ~survey.damaged
+            self._segment_tissue(overview, scratch / "tissue", threads)
+        if overview.shares().max() <= self.settings.min_tissue:
+            raise overview.no_tissue()
+        nuclei = self._find_nuclei(overview, scratch / "nuclei", threads)
+        accepted = (overview.shares() > self.settings.min_tissue) & ~overview.damaged
         nuclei = nuclei[_at(accepted, nuclei, self.settings.patch_microns)]
         if len(nuclei) < _FEWEST_NUCLEI:
-            if survey.damaged.any():
-                raise survey.no_tissue()
+            if overview.damaged.any():
+                raise overview.no_tissue()
             raise MmsubError(
                 "The slide shows no nuclei or very few, perhaps only pen ink. Check its stain, "
                 "focus and µm/px."
             )
         graph = graph_from_nuclei(dict(zip(NUCLEUS_COLUMNS, nuclei.T, strict=True)), self.settings)
-        scale, layout = survey.slide.microns_per_pixel, graph.layout | {"weights": digest}
+        scale, layout = overview.slide.microns_per_pixel, graph.layout | {"weights": digest}
         replace(graph, microns_per_pixel=scale, layout=layout).save(path)
         cells = np.round(graph.patch_boxes[:, 1::-1] / self.settings.patch_microns).astype(int)
         edges = graph.edges.shape[1] // 2
         return cells, f"{len(nuclei)} nuclei, {len(graph)} nodes, {edges} edges"
 
-    def _segment_tissue(self, survey: Survey, checkpoint: Path, threads: int) -> None:
+    def _segment_tissue(self, overview: Overview, checkpoint: Path, threads: int) -> None:
         """Replace the survey's mask. Bare glass and ink are not shown to the network."""
-        tiles = Tiles(survey, self.segmenter)
+        tiles = Tiles(overview, self.segmenter)
 
         def segment(corner: Floats, rgb: Array) -> Array:
             assert self.segmenter is not None
@@ -81,15 +80,15 @@ class Graphing:
         for corner, tissue in tiles.run(segment, checkpoint, threads, in_parallel=False):
             tiles.under(corner)[:] = tissue
 
-    def _find_nuclei(self, survey: Survey, checkpoint: Path, threads: int) -> Floats:
-        tiles = Tiles(survey, self.detector)
+    def _find_nuclei(self, overview: Overview, checkpoint: Path, threads: int) -> Floats:
+        tiles = Tiles(overview, self.detector)
 
         def detect(corner: Floats, rgb: Array) -> Array:
             nuclei = self.detector(rgb, tiles.tissue_in(corner, rgb))
             nuclei[:, :2] -= tiles.margin
             nuclei = nuclei[((nuclei[:, :2] >= 0) & (nuclei[:, :2] < tiles.core)).all(axis=1)]
             nuclei[:, :2] += corner
-            return nuclei[_at(survey.mask, nuclei, tiles.mask_microns)]
+            return nuclei[_at(overview.mask, nuclei, tiles.mask_microns)]
 
         # A network already uses every thread.
         in_parallel = self.settings.detector == "watershed"

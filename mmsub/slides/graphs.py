@@ -9,10 +9,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mmsub.errors import MmsubError
-from mmsub.files import check_format_version, replacing
+from mmsub._util.arrays import Floats, Integers
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_format_version, replacing
 from mmsub.slides.hdf5 import opened, read_dataset
-from mmsub.types import Floats, Integers
 
 FORMAT_VERSION = 1
 MAX_VALUES = 100_000_000
@@ -55,7 +55,7 @@ class SlideGraph:
                 file[name] = getattr(self, name)
 
     @classmethod
-    def load(cls, path: Path) -> "SlideGraph":
+    def load(cls, path: Path) -> SlideGraph:
         with opened(path) as file:
             if not file.links.exists(b"edges"):
                 raise MmsubError(f"{path.name} holds no graph. Name a folder of mmsub's graphs.")

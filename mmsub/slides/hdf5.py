@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from h5py import h5d, h5f, h5s
 
-from mmsub.errors import MmsubError
-from mmsub.types import Array
+from mmsub._util.arrays import Array
+from mmsub._util.errors import MmsubError
 
 
 @contextmanager

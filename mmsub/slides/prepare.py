@@ -10,19 +10,17 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from mmsub.data import DataLike, load_data
-from mmsub.errors import MmsubError
-from mmsub.files import write_csv
-from mmsub.progress import progress
-from mmsub.readers.patients import PatientIds
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import write_csv
+from mmsub._util.progress import progress
+from mmsub.data.data_file import DataLike, load_data
+from mmsub.readers.reading import PatientIds
 from mmsub.readers.records import read_patient_ids
 from mmsub.slides.cache import Entry, Record
-from mmsub.slides.extra import require_slides_extra
-from mmsub.slides.jobs import Job
-from mmsub.slides.settings import GraphSettings, PatchSettings
+from mmsub.slides.settings import GraphSettings, PatchSettings, require_slides_extra
 from mmsub.slides.sources import SlideSource
 from mmsub.slides.weights import weights_digest
-from mmsub.slides.workers import run_locally, run_on_dask
+from mmsub.slides.workers import SlideTask, run_locally, run_on_dask
 from mmsub.study import StudyLike, load_study
 
 _LEFT_OUT = "Not a primary tumour, or ignored by the data file."
@@ -67,18 +65,18 @@ def prepare_slides(
         name: _plan(study.modalities[name], source, study.device)
         for name, source in sources.items()
     }
-    tables = [_prepare(name, jobs, ids, workers, scheduler) for name, jobs in plans.items()]
+    tables = [_prepare(name, tasks, ids, workers, scheduler) for name, tasks in plans.items()]
     return pd.concat(tables, ignore_index=True)
 
 
-def _plan(modality: Any, source: SlideSource, device: str) -> list[Job]:
+def _plan(modality: Any, source: SlideSource, device: str) -> list[SlideTask]:
     kind = PatchSettings if isinstance(modality, PatchSettings) else GraphSettings
     settings, files = kind.of(modality), source.slide_files()
     weights = source.weights and source.weights.absolute()
     folder = source.cache.absolute() / settings.cache_name()
     digest = weights_digest(settings, weights)
     return [
-        Job(
+        SlideTask(
             replace(f, path=f.path.absolute()),
             Entry(folder, name),
             settings,
@@ -91,32 +89,37 @@ def _plan(modality: Any, source: SlideSource, device: str) -> list[Job]:
 
 
 def _prepare(
-    modality: str, jobs: list[Job], ids: PatientIds, workers: int | None, scheduler: Any
+    modality: str, tasks: list[SlideTask], ids: PatientIds, workers: int | None, scheduler: Any
 ) -> pd.DataFrame:
-    folder = jobs[0].entry.folder
-    patients = {job.entry.name: ids.patient_of(job.entry.name) for job in jobs}
+    folder = tasks[0].entry.folder
+    patients = {task.entry.name: ids.patient_of(task.entry.name) for task in tasks}
     outcomes: dict[str, tuple[str, str, str]] = {}
     with _locked(folder):
         pending = []
-        for job in jobs:
-            if patients[job.entry.name] is None:
-                outcomes[job.entry.name] = ("left out", _LEFT_OUT, "")
-            elif record := _usable_record(job):
-                outcomes[job.entry.name] = _outcome(job, record, "cached")
+        for task in tasks:
+            if patients[task.entry.name] is None:
+                outcomes[task.entry.name] = ("left out", _LEFT_OUT, "")
+            elif record := _usable_record(task):
+                outcomes[task.entry.name] = _outcome(task, record, "cached")
             else:
-                job.entry.queue()
-                pending.append(job)
+                task.entry.queue()
+                pending.append(task)
         if pending:
             runs = run_on_dask(pending, scheduler) if scheduler else run_locally(pending, workers)
             with closing(runs), progress(f"Slides for {modality}", len(pending)) as advance:
-                for job, record in runs:
-                    job.entry.finish(record)
-                    outcomes[job.entry.name] = _outcome(job, record, "prepared")
+                for task, record in runs:
+                    task.entry.finish(record)
+                    outcomes[task.entry.name] = _outcome(task, record, "prepared")
                     advance()
         table = pd.DataFrame(
             [
-                (modality, job.slide.path.name, patients[job.entry.name], *outcomes[job.entry.name])
-                for job in jobs
+                (
+                    modality,
+                    task.slide.path.name,
+                    patients[task.entry.name],
+                    *outcomes[task.entry.name],
+                )
+                for task in tasks
             ],
             columns=["modality", "slide", "patient_id", "status", "detail", "thumbnail"],
         )
@@ -126,17 +129,17 @@ def _prepare(
     return table.assign(report=str(folder / "slides.csv"))
 
 
-def _usable_record(job: Job) -> Record | None:
-    record = job.entry.record()
-    if record is None or record.failed or record.weights != job.digest:
+def _usable_record(task: SlideTask) -> Record | None:
+    record = task.entry.record()
+    if record is None or record.failed or record.weights != task.digest:
         return None
-    return record if record.describes(job.slide) else None
+    return record if record.describes(task.slide) else None
 
 
-def _outcome(job: Job, record: Record, status: str) -> tuple[str, str, str]:
+def _outcome(task: SlideTask, record: Record, status: str) -> tuple[str, str, str]:
     if record.failed:
         return "failed", record.result, ""
-    return status, " ".join([f"{record.result}.", *record.notes]), str(job.entry.path(".jpg"))
+    return status, " ".join([f"{record.result}.", *record.notes]), str(task.entry.path(".jpg"))
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mmsub._util.extras import require_extras
 from mmsub.settings import Settings
 
-Microns: TypeAlias = Annotated[float, Field(gt=0)]
-
+type Microns = Annotated[float, Field(gt=0)]
 # Scanners work inside this range. A print resolution, such as 72 dpi, is far outside it.
 FINEST_SCALE, COARSEST_SCALE = 0.08, 8.0
 TEXTURE_ENCODER = "colour_texture"
@@ -32,7 +32,7 @@ class SlideSettings(Settings):
     min_tissue: float = Field(default=0.05, ge=0, lt=1)
 
     @classmethod
-    def of(cls, modality: "SlideSettings") -> Self:
+    def of(cls, modality: SlideSettings) -> Self:
         """Just these settings, from a modality that has others too."""
         return cls(**{name: getattr(modality, name) for name in cls.model_fields})
 
@@ -83,3 +83,7 @@ class GraphSettings(SlideSettings):
     def node_feature_names(self) -> list[str]:
         counts = [f"{name} nuclei" for name in NUCLEUS_TYPES[self.detector]]
         return [*counts, *(f"nuclear {name}" for name in NUCLEUS_MEASURES), "nuclear area SD"]
+
+
+def require_slides_extra() -> None:
+    require_extras("Reading slide files", "slides")

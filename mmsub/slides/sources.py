@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from mmsub.data import DataPath, Text
-from mmsub.errors import MmsubError
-from mmsub.settings import Settings, unknown_name
-from mmsub.slides.extra import require_slides_extra
-from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE
+from mmsub._util.errors import MmsubError
+from mmsub.settings import DataPath, Settings, Text, unknown_name
+from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE, require_slides_extra
 
 if TYPE_CHECKING:
     from mmsub.slides.reader import Slide
+
 
 _PICTURES = {".png", ".jpg", ".jpeg"}
 _READABLE = {".svs", ".tif", ".tiff", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".svslide", ".czi"}
@@ -34,7 +33,7 @@ class SlideFile:
     microns_per_pixel: float | None = None
     fallback: float | None = None
 
-    def open(self) -> "Slide":
+    def open(self) -> Slide:
         require_slides_extra()
         from mmsub.slides.reader import Slide
 

@@ -4,18 +4,15 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
-from mmsub.errors import MmsubError
-from mmsub.progress import log
+from mmsub._util.arrays import Array
+from mmsub._util.errors import MmsubError
+from mmsub._util.progress import log
+from mmsub.readers.reading import Reading
 from mmsub.slides.cache import Entry
-from mmsub.slides.extra import require_slides_extra
-from mmsub.slides.settings import SlideSettings
+from mmsub.slides.settings import SlideSettings, require_slides_extra
 from mmsub.slides.sources import SlideFile, SlideSource, find_files
-from mmsub.types import Array
-
-if TYPE_CHECKING:
-    from mmsub.readers.reading import Reading
 
 
 @dataclass(frozen=True)
@@ -37,10 +34,10 @@ class StoredSlide:
     def picture(self) -> tuple[Array, float]:
         """The whole slide in RGB, about 1,000 pixels long, and the level-0 pixels in each."""
         with self.slide_file().open() as slide:
-            from mmsub.slides.survey import Survey
+            from mmsub.slides.overview import Overview
 
-            survey = Survey(slide, SlideSettings(patch_microns=128))
-        return survey.picture, survey.picture_downsample
+            overview = Overview(slide, SlideSettings(patch_microns=128))
+        return overview.picture, overview.picture_downsample
 
 
 class HasLayout(Protocol):
@@ -48,17 +45,14 @@ class HasLayout(Protocol):
     def layout(self) -> dict[str, Any]: ...
 
 
-Content = TypeVar("Content", bound=HasLayout)
-
-
-class StoredSlides(Generic[Content]):
+class StoredSlides[Content: HasLayout]:
     """Yields each patient with what `load` made of each usable file. `layout` is then set."""
 
     def __init__(
         self,
         source: SlideSource,
         settings: SlideSettings,
-        reading: "Reading",
+        reading: Reading,
         load: Callable[[Path], Content],
     ) -> None:
         self._source, self._reading, self._load = source, reading, load

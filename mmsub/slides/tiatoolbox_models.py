@@ -1,21 +1,36 @@
-"""tiatoolbox's pretrained networks, rearranged to give the same outputs sooner."""
+"""tiatoolbox's HoVer-Net and BCSS networks, rearranged to give the same outputs sooner."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from skimage.morphology import remove_small_holes, remove_small_objects
 from tiatoolbox import rcParam
 from tiatoolbox.models.architecture.hovernet import HoVerNet, TFSamepaddingLayer
 from tiatoolbox.models.architecture.unet import UNetModel
 from torch import nn
+from torch.nn.functional import interpolate
 
-from mmsub.errors import MmsubError
-from mmsub.slides.inference import fold_batch_norms, pick_device, placed, quickest_type
+from mmsub._util.arrays import Array, Floats, Mask
+from mmsub._util.devices import pick_device, quickest_type
+from mmsub._util.errors import MmsubError
+from mmsub.slides.inference import fold_batch_norms, placed
+from mmsub.slides.nuclei import NUCLEUS_COLUMNS, measure_nuclei
 from mmsub.slides.weights import TIATOOLBOX_MODELS, tiatoolbox_weights
-from mmsub.types import Array
+
+# The network sees the window that it was trained on, and answers for the middle of it.
+WINDOW, ANSWERED = 256, 164
+CONTEXT = (WINDOW - ANSWERED) // 2
+# A nucleus on the border between two tiles is whole in the one that holds its centre.
+_OVERLAP = 24
+# Tumour, stroma, inflammation and necrosis come first. The last class holds glass and fat.
+_OTHER = 4
+_SMALLEST_OBJECT, _SMALLEST_HOLE, _CLOSING = 10_000, 1_000, 11
 
 
 def architecture(model: str) -> nn.Module:
@@ -48,7 +63,7 @@ def trained_network(model: str, weights: Path | None) -> nn.Module:
     network, path = architecture(model), tiatoolbox_weights(model, weights)
     try:
         network.load_state_dict(load_file(path))
-    except (RuntimeError, SafetensorError):
+    except RuntimeError, SafetensorError:
         raise MmsubError(
             f"{path} does not hold just this network's weights. Download it again."
         ) from None
@@ -63,3 +78,69 @@ def _pad_inside_convolutions(network: nn.Module) -> None:
             if isinstance(layer, TFSamepaddingLayer) and layer.stride == 1:
                 children[position + 1][1].padding = (layer.ksize // 2,) * 2  # type: ignore[assignment]
                 setattr(parent, name, nn.Identity())
+
+
+class HoVerNetDetector:
+    microns_per_pixel = 0.25
+    core, margin = 10 * ANSWERED - 2 * _OVERLAP, CONTEXT + _OVERLAP
+
+    def __init__(self, weights: Path | None, device: str) -> None:
+        self.network = QuickNetwork("hovernet", weights, device)
+        self._batch = 32 if self.network.device.type == "cuda" else 1
+
+    def __call__(self, rgb: Array, tissue: Mask) -> Floats:
+        return self.nuclei(self.maps(rgb, tissue), rgb)
+
+    def nuclei(self, maps: Floats, rgb: Array) -> Floats:
+        instances = HoVerNet._proc_np_hv(maps[..., :1], maps[..., 1:3])
+        answered = rgb[CONTEXT:-CONTEXT, CONTEXT:-CONTEXT]
+        nuclei = measure_nuclei(
+            instances, answered, self.microns_per_pixel, maps[..., 3].astype(int)
+        )
+        nuclei[:, :2] += CONTEXT * self.microns_per_pixel
+        return nuclei[nuclei[:, NUCLEUS_COLUMNS.index("type")] >= 0]
+
+    def maps(self, rgb: Array, tissue: Mask) -> Floats:
+        """For each pixel but the context: is it a nucleus, its two offsets, and its type."""
+        tissue = tissue[CONTEXT:-CONTEXT, CONTEXT:-CONTEXT]
+        maps = np.zeros((*tissue.shape, 4), np.float32)
+        corners = [
+            (y, x)
+            for y, x in itertools.product(*(range(0, side, ANSWERED) for side in tissue.shape))
+            if tissue[y : y + ANSWERED, x : x + ANSWERED].any()
+        ]
+        for start in range(0, len(corners), self._batch):
+            batch = corners[start : start + self._batch]
+            heads = self.network(np.stack([rgb[y : y + WINDOW, x : x + WINDOW] for y, x in batch]))
+            nucleus = heads["np"].float().softmax(1)[:, 1:]
+            answers = torch.cat([nucleus, heads["hv"], heads["tp"].argmax(1, keepdim=True)], dim=1)
+            for (y, x), answer in zip(batch, answers.permute(0, 2, 3, 1).cpu(), strict=True):
+                maps[y : y + ANSWERED, x : x + ANSWERED] = answer.numpy()
+        return maps
+
+
+class BcssSegmenter:
+    """Segments a square of `core` pixels, given `margin` more on every side."""
+
+    microns_per_pixel = 0.25
+    core, margin = 512, 256
+
+    def __init__(self, weights: Path | None, device: str) -> None:
+        self.network = QuickNetwork("bcss", weights, device)
+
+    def __call__(self, rgb: Array) -> Mask:
+        tissue = clean_up(self.probabilities(rgb).argmax(axis=0) != _OTHER)
+        return tissue[self.margin : -self.margin, self.margin : -self.margin]
+
+    def probabilities(self, rgb: Array) -> Floats:
+        """Classes by height by width."""
+        halved = self.network(rgb[None]).float().softmax(1)
+        return interpolate(halved, scale_factor=2, mode="bilinear")[0].cpu().numpy()
+
+
+def clean_up(tissue: Mask) -> Mask:
+    """The margin is wider than a speck or a hole, so no mask of the whole slide is needed."""
+    tissue = remove_small_objects(tissue, max_size=_SMALLEST_OBJECT - 1)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (_CLOSING, _CLOSING))
+    closed = cv2.morphologyEx(tissue.view(np.uint8), cv2.MORPH_CLOSE, disc).view(bool)
+    return remove_small_holes(closed, max_size=_SMALLEST_HOLE - 1)

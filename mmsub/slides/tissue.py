@@ -1,16 +1,27 @@
-"""Telling tissue from glass and from pen ink."""
+"""Separating stains, and telling tissue from glass and from pen ink."""
 
 import cv2
 import numpy as np
 
-from mmsub.types import Array, Mask
+from mmsub._util.arrays import Array, Mask
 
+# How much red, green and blue each stain absorbs.
+STAINS = np.array([(0.65, 0.70, 0.29), (0.07, 0.99, 0.11)])
+_DENSITY = -np.log(np.maximum(np.arange(256), 4) / 255).astype(np.float32)
+_UNMIXING = np.linalg.pinv(STAINS).T.astype(np.float32)
 # The scale to which a patch is reduced for the tissue test.
 TEST_MICRONS_PER_PIXEL = 2.0
-
 _GREEN_OVER_RED = 15
 _INK_SATURATION = 60
 _GRAIN_OF_TISSUE = 0.6
+
+
+def haematoxylin(rgb: Array) -> Array:
+    return cv2.transform(cv2.LUT(rgb, _DENSITY), _UNMIXING[:1])
+
+
+def eosin(rgb: Array) -> Array:
+    return cv2.transform(cv2.LUT(rgb, _DENSITY), _UNMIXING[1:])
 
 
 def saturation(rgb: Array, median: int = 7) -> Array:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub._util.extras import require_extras
 from mmsub.slides.settings import TEXTURE_ENCODER, GraphSettings, PatchSettings, SlideSettings
 
 PAPER_ENCODERS = {
@@ -64,6 +65,8 @@ def weights_digest(settings: SlideSettings, folder: Path | None) -> str:
     paths: Iterable[Path] = ()
     if isinstance(settings, GraphSettings):
         used = [name for name in (settings.tissue, settings.detector) if name in TIATOOLBOX_MODELS]
+        if used:
+            require_extras("Running HoVer-Net or BCSS", "tiatoolbox")
         paths = [tiatoolbox_weights(name, folder) for name in used]
     elif isinstance(settings, PatchSettings) and settings.encoder != TEXTURE_ENCODER:
         found = encoder_folder(settings.encoder, folder)

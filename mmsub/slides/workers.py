@@ -1,23 +1,38 @@
-"""Running jobs in local processes or on a Dask cluster, so that a crash costs only one slide."""
+"""The work on each slide, in local processes or on Dask, so that a crash costs one slide."""
 
+import hashlib
 import logging
 import os
+import shutil
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
-from importlib.util import find_spec
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from joblib.externals import loky
 
-from mmsub.errors import MmsubError
-from mmsub.progress import log
-from mmsub.slides.cache import Record
-from mmsub.slides.jobs import Job, run_job
+from mmsub._util.errors import MmsubError
+from mmsub._util.extras import require_extras
+from mmsub._util.progress import log
+from mmsub.slides.cache import Entry, Record
+from mmsub.slides.settings import GraphSettings, PatchSettings
+from mmsub.slides.sources import SlideFile
+from mmsub.slides.weights import weights_digest
 
+if TYPE_CHECKING:
+    from mmsub.slides.encoding import PatchEncoding
+    from mmsub.slides.graphing import Graphing
+
+type Maker = PatchEncoding | Graphing
+
+_loading = threading.Lock()
+_loaded: dict[tuple[str, str, str], Maker] = {}
 # Each worker holds its own network, which takes about a gigabyte.
 _WORKERS_WITH_A_NETWORK, _WORKERS_WITHOUT = 2, 6
 _MAX_THREADS_WITHOUT_A_NETWORK = 3
@@ -29,17 +44,96 @@ _CRASHED = (
 )
 
 
+@dataclass(frozen=True)
+class SlideTask:
+    slide: SlideFile
+    entry: Entry
+    settings: PatchSettings | GraphSettings
+    weights: Path | None
+    digest: str
+    device: str
+
+    def failure(self, reason: str) -> Record:
+        return replace(Record.of(self.slide, self.digest), result=reason)
+
+
+def run_task(task: SlideTask, threads: int | None = None) -> Record:
+    """Prepare one slide. What is wrong with the slide is recorded, and anything else is raised.
+
+    `threads` is given by a process that has only this to do. Dask's workers manage their own.
+    """
+    from mmsub.slides.overview import Overview
+
+    if not (task.entry.folder.is_dir() and task.slide.path.parent.is_dir()):
+        raise MmsubError(
+            f"A worker cannot see {task.slide.path.parent} or {task.entry.folder}. Put both on "
+            "storage that every worker mounts at the same path."
+        )
+    maker = _maker(task)
+    if threads and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(threads)
+    record = Record.of(task.slide, task.digest)
+    scratch = (
+        task.entry.folder / ".partial" / hashlib.sha256(repr(record).encode()).hexdigest()[:32]
+    )
+    try:
+        with task.slide.open() as slide:
+            maker.check(slide)
+            overview = Overview(slide, task.settings, threads or 1)
+            cells, result = maker.write(
+                overview,
+                task.entry.path(".h5"),
+                digest=task.digest,
+                threads=threads or 1,
+                scratch=scratch,
+            )
+        overview.save_thumbnail(task.entry.path(".jpg"), cells)
+        record = replace(record, used_fallback=slide.used_fallback, failed=False)
+        record = replace(record, result=result, notes=tuple(overview.notes()))
+    except MmsubError as error:
+        record = replace(record, result=str(error))
+    except OSError:
+        # The cache's disk is full or gone, and every other slide would fail too.
+        raise
+    except Exception as error:
+        return replace(record, result=f"Unexpected {error!r}. Export the slide again, and retry.")
+    shutil.rmtree(scratch, ignore_errors=True)
+    return record
+
+
+def _maker(task: SlideTask) -> Maker:
+    """A worker keeps its last network loaded."""
+    key = (task.settings.cache_name(), task.digest, task.device)
+    with _loading:
+        if key not in _loaded:
+            _loaded.clear()
+            if weights_digest(task.settings, task.weights) != task.digest:
+                raise MmsubError(
+                    "A worker has other weights than this machine. Name a shared folder as "
+                    "weights in the data file."
+                )
+            if isinstance(task.settings, PatchSettings):
+                from mmsub.slides.encoding import PatchEncoding
+
+                _loaded[key] = PatchEncoding(task.settings, task.weights, task.device)
+            else:
+                from mmsub.slides.graphing import Graphing
+
+                _loaded[key] = Graphing(task.settings, task.weights, task.device)
+        return _loaded[key]
+
+
 def run_locally(
-    jobs: Sequence[Job], workers: int | None
-) -> Generator[tuple[Job, Record], None, None]:
+    tasks: Sequence[SlideTask], workers: int | None
+) -> Generator[tuple[SlideTask, Record]]:
     """Each worker is a pool of its own, so that it is clear which slide brought one down."""
-    cores, has_network = loky.cpu_count(), bool(jobs[0].digest)
+    cores, has_network = loky.cpu_count(), bool(tasks[0].digest)
     usual = min(cores, _WORKERS_WITH_A_NETWORK if has_network else _WORKERS_WITHOUT)
-    workers = min(workers or usual, len(jobs))
+    workers = min(workers or usual, len(tasks))
     threads = max(cores // workers, 1)
     threads = threads if has_network else min(threads, _MAX_THREADS_WITHOUT_A_NETWORK)
-    waiting = deque(jobs)
-    running: dict[Future[Record], tuple[Job, Any]] = {}
+    waiting = deque(tasks)
+    running: dict[Future[Record], tuple[SlideTask, Any]] = {}
     pools: list[Any] = []
 
     def start_next(pool: Any = None) -> None:
@@ -51,21 +145,21 @@ def run_locally(
                 1, initializer=_start_worker, initargs=arguments, env=_ENVIRONMENT
             )
             pools.append(pool)
-        job = waiting.popleft()
-        running[pool.submit(run_job, job, threads)] = job, pool
+        task = waiting.popleft()
+        running[pool.submit(run_task, task, threads)] = task, pool
 
     try:
         for _ in range(workers):
             start_next()
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                job, pool = running.pop(future)
+                task, pool = running.pop(future)
                 try:
                     record = future.result()
                 except loky.process_executor.TerminatedWorkerError:
-                    record, pool = job.failure(_CRASHED), None
+                    record, pool = task.failure(_CRASHED), None
                 start_next(pool)
-                yield job, record
+                yield task, record
     finally:
         for pool in pools:
             pool.shutdown(kill_workers=True)
@@ -83,10 +177,9 @@ def _start_worker(parent: int, log_level: int) -> None:
     log.propagate = False
 
 
-def run_on_dask(jobs: Sequence[Job], scheduler: Any) -> Generator[tuple[Job, Record], None, None]:
+def run_on_dask(tasks: Sequence[SlideTask], scheduler: Any) -> Generator[tuple[SlideTask, Record]]:
     """`scheduler` is an address or a `distributed.Client`."""
-    if find_spec("distributed") is None:
-        raise MmsubError("A Dask cluster needs an extra. In mmsub's folder: pip install '.[dask]'")
+    require_extras("A Dask cluster", "dask")
     import distributed
 
     with ExitStack() as stack:
@@ -101,12 +194,12 @@ def run_on_dask(jobs: Sequence[Job], scheduler: Any) -> Generator[tuple[Job, Rec
             stack.enter_context(client)
         if not client.nthreads():
             log.info("Waiting for the Dask cluster to start a worker.")
-        futures = {client.submit(run_job, job, pure=False): job for job in jobs}
+        futures = {client.submit(run_task, task, pure=False): task for task in tasks}
         stack.callback(client.cancel, list(futures))
         for future in distributed.as_completed(futures, loop=client.loop):
-            job = futures[future]
+            task = futures[future]
             try:
                 record = future.result()
             except distributed.KilledWorker:
-                record = job.failure(_CRASHED)
-            yield job, record
+                record = task.failure(_CRASHED)
+            yield task, record

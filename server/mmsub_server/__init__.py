@@ -1,3 +1,3 @@
 """The coordinator."""
 
-import mmsub.offline  # noqa: F401
+import mmsub._util.offline  # noqa: F401

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from mmsub.errors import MmsubError
-from mmsub.files import write_durably
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import write_durably
 
 _VALID_FOR = timedelta(days=5 * 365)
 _PEM = serialization.Encoding.PEM

@@ -1,4 +1,4 @@
-"""A coordinator's folder: its certificate, the hospitals' cards, and the agreement on offer."""
+"""What a coordinator does: enrol hospitals, propose an agreement, and run it."""
 
 import secrets
 from collections.abc import Mapping
@@ -6,46 +6,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field
-
-from mmsub.deployment.papers import (
+from mmsub._util.errors import MmsubError
+from mmsub._util.progress import log
+from mmsub.deployment.documents import (
     Card,
     Invitation,
     Proposal,
-    Stored,
     check_distinct,
     split_address,
 )
 from mmsub.deployment.status import Status, is_running, read_status
-from mmsub.errors import MmsubError
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
-from mmsub.progress import log
-from mmsub.settings import unknown_name, validate
+from mmsub.settings import parse_settings, unknown_name
 from mmsub.study import Study, StudyLike, load_study
 from mmsub_server.certificates import check_certificate, make_certificate
+from mmsub_server.folder import CoordinatorFolder, Register
 
 DEFAULT_EPSILON = 8
 
 
-class Register(Stored):
-    """`revoked` holds the node keys that can never be enrolled again."""
-
-    what = "a coordinator's file: check --folder, or run `mmsub server init`"
-
-    certificate: Path
-    key: Path
-    sites: dict[str, SiteCard] = Field(default_factory=dict)
-    revoked: tuple[str, ...] = ()
-
-
-class Coordinator:
+class Coordinator(CoordinatorFolder):
     """What `mmsub server` does, from Python."""
-
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder)
-        self.register_file = self.folder / "coordinator.json"
-        self.invitation_file = self.folder / "invitation.json"
-        self.agreement_file = self.folder / "agreement.json"
 
     @classmethod
     def init(
@@ -81,7 +62,7 @@ class Coordinator:
             "authority": authority and Path(authority).read_text("ascii", "ignore"),
             "study": _deployed_study(self.invitation.study if study is None else study, overrides),
         }
-        invitation = validate(Invitation, values, origin="mmsub server init")
+        invitation = parse_settings(Invitation, values, origin="mmsub server init")
         if certificate and key:
             files = Path(certificate).absolute(), Path(key).absolute()
             check_certificate(host, *files, invitation.authority)
@@ -95,21 +76,6 @@ class Coordinator:
         kept = before.model_dump(include={"sites", "revoked"}) if before else {}
         Register(certificate=files[0], key=files[1], **kept).save(self.register_file)
         return self
-
-    @property
-    def register(self) -> Register:
-        return Register.load(self.register_file)
-
-    @property
-    def invitation(self) -> Invitation:
-        return Invitation.load(self.invitation_file)
-
-    @property
-    def agreement(self) -> Agreement:
-        if not self.agreement_file.exists():
-            step = "add" if not self.register.sites else "propose"
-            raise MmsubError(f"{self.folder} has no agreement yet. Run `mmsub server {step}`.")
-        return Proposal.load(self.agreement_file).agreement
 
     def add(self, *cards: Path | str) -> dict[str, SiteCard]:
         """Enrol hospitals. A new card with the same name and keys replaces the old one."""
@@ -169,8 +135,8 @@ class Coordinator:
         If neither the study nor the sites have changed it stays as it is, unless `again` asks for
         another training of the last agreement's study.
         """
-        from mmsub.training import planned_releases
-        from mmsub_server.stages import held_modalities
+        from mmsub.jobs.train import Train
+        from mmsub.jobs.train.checks import held_modalities
 
         sites, invitation = self.register.sites, self.invitation
         if not sites:
@@ -182,10 +148,10 @@ class Coordinator:
         last = current.study if current and again else invitation.study
         chosen = _deployed_study(last if study is None else study, overrides)
         values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16)}
-        agreement = validate(Agreement, values, origin="The agreement")
+        agreement = parse_settings(Agreement, values, origin="The agreement")
         held = held_modalities(chosen, Roster(agreement))
         if chosen.privacy.epsilon is not None:
-            planned_releases(chosen, held)
+            Train().releases(chosen, held)
         terms = agreement.model_dump(exclude={"nonce"})
         if current and not again and current.model_dump(exclude={"nonce"}) == terms:
             return current

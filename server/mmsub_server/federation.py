@@ -1,33 +1,85 @@
 """Running learning code over a Flower Grid: each yield is one round trip."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 from threadpoolctl import threadpool_limits
 
-from mmsub.errors import MmsubError
+from mmsub._util.arrays import Arrays
+from mmsub._util.errors import MmsubError
 from mmsub.federation import fixed_point
 from mmsub.federation.agreement import Agreement, Roster
-from mmsub.federation.question import Question, unflatten
+from mmsub.federation.question import Question, Steps, unflatten
 from mmsub.federation.refusal import Code
-from mmsub.federation.steps import Result, Steps
 from mmsub.federation.wire import Frames, ReplyHeader, Round
-from mmsub.types import Arrays
-from mmsub_server.exchange import OVERSIZED, Exchange, content_of
 
+# An error code for a reply that the SuperLink would not take. Flower's are lower, and ours higher.
+OVERSIZED = 99
+# Room for a reply's header and for Flower's framing.
+_ENVELOPE_BYTES = 1 << 16
+_POLL_SECONDS = 0.1
+# Flower's own codes for a message that was lost, or whose node went away.
+_LOST = {3, 4, 5}
 # The stage, the round's number, and the sites whose replies are awaited.
-OnWait: TypeAlias = Callable[[str, int | None, Collection[str]], None]
-
+type OnWait = Callable[[str, int | None, Collection[str]], None]
 ROLL_CALL = "roll call"
-
 _NOT_USED = "The run is stopped, and the answer has not reached the model."
-# A site that loses its parcels this often starts afresh for each message, as on a stock SuperNode.
+# A site that loses its bundles this often starts afresh for each message, as on a stock SuperNode.
 _FORGETFUL = 2
+
+
+def content_of(frames: Frames, *, answer_bytes: int = 0) -> RecordDict:
+    arrays = {
+        str(index): Array("uint8", (len(frame),), "bytes", frame)
+        for index, frame in enumerate(frames)
+    }
+    limit = ConfigRecord({"reply_bytes": answer_bytes + _ENVELOPE_BYTES})
+    return RecordDict({"frames": ArrayRecord(arrays), "limit": limit})
+
+
+def allowed_reply_bytes(content: RecordDict) -> int:
+    return int(content.config_records["limit"]["reply_bytes"])  # type: ignore[arg-type]
+
+
+class Exchange:
+    """The messages that are under way: at most one for each node."""
+
+    def __init__(self, grid: Grid, message_type: str = MessageType.QUERY) -> None:
+        self._grid = grid
+        self._message_type = message_type
+        self._sent: dict[str, tuple[int, RecordDict]] = {}
+
+    @property
+    def awaited(self) -> set[int]:
+        return {node for node, _ in self._sent.values()}
+
+    def send(self, contents: Mapping[int, RecordDict]) -> None:
+        messages = [Message(body, node, self._message_type) for node, body in contents.items()]
+        if messages:
+            self._sent.update(
+                zip(self._grid.push_messages(messages), contents.items(), strict=True)
+            )
+
+    def poll(self, on_wait: Callable[[], None]) -> Iterator[tuple[int, Message]]:
+        """The replies that have come, by node. A lost message is sent again."""
+        started, idle = time.monotonic(), True
+        on_wait()
+        for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
+            # A reply that is not here is a second one, or one to an earlier round.
+            if sent := self._sent.pop(reply.metadata.reply_to_message_id, None):
+                if reply.has_error() and reply.error.code in _LOST:
+                    self.send(dict([sent]))
+                    continue
+                idle = False
+                yield sent[0], reply
+                on_wait()
+        if idle:
+            time.sleep(max(0, started + _POLL_SECONDS - time.monotonic()))
 
 
 class Federation:
@@ -82,7 +134,7 @@ class Federation:
         self._site_of = {node: site for site, node in self.nodes.items()}
         self.round_trips += 1
 
-    def run(self, stage: str, steps: Steps[Result]) -> Result:
+    def run[Result](self, stage: str, steps: Steps[Result]) -> Result:
         try:
             # The last bits depend on the number of threads, and a restart must ask the very same.
             with threadpool_limits(1, user_api="blas"):
@@ -127,7 +179,7 @@ class Federation:
     def _replies(
         self, stage: str, round_: Round, sizes: Mapping[str, list[int]]
     ) -> Iterator[tuple[str, Frames]]:
-        """One reply from each site. One that restarted is sent all of the round's parcels."""
+        """One reply from each site. One that restarted is sent all of the round's bundles."""
         contents: dict[tuple[int, ...], RecordDict] = {}
 
         def content_for(site: str) -> RecordDict:
@@ -143,7 +195,7 @@ class Federation:
         while awaited:
             for node, reply in exchange.poll(lambda: self._on_wait(stage, self._number, awaited)):
                 site = self._site_of[node]
-                if reply.has_error() and reply.error.code == Code.MISSING_PARCEL and site in held:
+                if reply.has_error() and reply.error.code == Code.MISSING_BUNDLE and site in held:
                     del held[site]
                     self._losses[site] += 1
                     exchange.send({node: content_for(site)})
@@ -154,7 +206,7 @@ class Federation:
                 self.bytes_sent[site] += sum(map(len, frames))
                 awaited.remove(site)
                 yield site, frames[1:]
-        self._held = {site: set(parcels) for site, parcels in round_.parcels.items()}
+        self._held = {site: set(bundles) for site, bundles in round_.bundles.items()}
 
     def _open(self, node: int, reply: Message, round_: Round) -> tuple[str, Frames]:
         """The site that a reply is from, and its frames. No text of the sender's is shown."""
@@ -167,7 +219,7 @@ class Federation:
         try:
             frames = [array.data for array in reply.content.array_records["frames"].values()]
             header = ReplyHeader.model_validate_json(frames[0])
-        except (KeyError, IndexError, ValidationError):
+        except KeyError, IndexError, ValidationError:
             raise MmsubError(f"{sender} sent a malformed answer. {_NOT_USED}") from None
         if header.round_digest != round_.digest:
             raise MmsubError(f"{sender} answered another question. {_NOT_USED}")

@@ -55,7 +55,7 @@ def reply_from_bytes(serialised: bytes) -> RecordDict | Error:
         if reply.HasField("error"):
             return serde.error_from_proto(reply.error)
         return serde.recorddict_from_proto(reply.content)
-    except (DecodeError, ValueError, TypeError, KeyError):
+    except DecodeError, ValueError, TypeError, KeyError:
         return RecordDict()
 
 
@@ -84,7 +84,7 @@ def read_push(request: Any) -> Pushed | None:
         (envelope,), (tree,) = request.messages_list, request.message_object_trees
         message = serde.message_from_proto(envelope)
         head = message.content.array_records["head"]["0"].data
-    except (ValueError, TypeError, KeyError):
+    except ValueError, TypeError, KeyError:
         return None
     if any(child.children for child in tree.children):
         return None

@@ -9,33 +9,107 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 from flwr.serverapp import Grid
+from pydantic import ConfigDict, PrivateAttr
 
-from mmsub.deployment.papers import results_folder, split_address
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_outputs
+from mmsub._util.progress import log, progress
+from mmsub.deployment.documents import Document, results_folder, split_address
 from mmsub.deployment.protocol import FAREWELL
-from mmsub.deployment.status import running
-from mmsub.errors import MmsubError
+from mmsub.deployment.status import StatusWriter, running
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
-from mmsub.files import check_outputs
-from mmsub.progress import log, progress
-from mmsub.run_state import Earlier, load_earlier
+from mmsub.jobs.train import Train
+from mmsub.jobs.train.checks import held_modalities
+from mmsub.jobs.train.stages import OUTPUTS, write_results
 from mmsub.settings import unknown_name
+from mmsub.trained.run_state import Earlier, load_earlier
 from mmsub_server.certificates import check_certificate
-from mmsub_server.coordinator import Coordinator
-from mmsub_server.exchange import Exchange, content_of
-from mmsub_server.federation import Federation
-from mmsub_server.link_grid import LinkGrid
-from mmsub_server.milestones import Milestones
-from mmsub_server.results import OUTPUTS, write_results
-from mmsub_server.stages import held_modalities, train
-from mmsub_server.watch import Watch
+from mmsub_server.federation import Exchange, Federation, content_of
+from mmsub_server.folder import CoordinatorFolder
+from mmsub_server.superlink.grid import LinkGrid
 
+_FIRST_REMINDER_SECONDS = 5
+_LONGEST_SILENCE_SECONDS = 600
 _FAREWELL_SECONDS = 30
 
 
+class Milestones(Document):
+    """How far the training of one agreement has come.
+
+    Attributes:
+        sites: Those that answered the roll call, and so may have contributed.
+        out: Set before the results are written, so that a restart may replace half-written ones.
+        released: The sites that have heard that the run is over.
+    """
+
+    model_config = ConfigDict(frozen=False)
+    what = "the record of a run"
+
+    agreement: str
+    sites: tuple[str, ...] = ()
+    out: Path | None = None
+    written: bool = False
+    released: tuple[str, ...] = ()
+    _path: Path = PrivateAttr()
+
+    @classmethod
+    def of(cls, folder: Path, agreement: Agreement) -> Self:
+        path = folder / "runs" / f"{agreement.fingerprint}.json"
+        self = cls.load(path) if path.exists() else cls(agreement=agreement.fingerprint)
+        self._path = path
+        return self
+
+    def note(self, **changes: Any) -> None:
+        for name, value in changes.items():
+            setattr(self, name, value)
+        self.save(self._path)
+
+
+class Watch:
+    """A `Federation`'s `on_wait`. It raises, at once too, if one of `cards` is not enrolled."""
+
+    def __init__(
+        self, coordinator: CoordinatorFolder, cards: Mapping[str, SiteCard], board: StatusWriter
+    ):
+        self._coordinator = coordinator
+        self._cards = cards
+        self._board = board
+        self._register_stamp: tuple[int, int] | None = None
+        self._round: tuple[str, int | None] | None = None
+        self._patience = self._remind_at = 0.0
+        self._check_enrolment()
+
+    def __call__(self, stage: str, number: int | None, awaited: Collection[str]) -> None:
+        self._check_enrolment()
+        self._board.post(stage=stage, round=number, awaited=sorted(awaited))
+        if self._round != (stage, number):
+            self._round, self._patience = (stage, number), _FIRST_REMINDER_SECONDS
+        elif awaited and time.monotonic() > self._remind_at:
+            log.info("Waiting for %s (%s).", ", ".join(sorted(awaited)), stage)
+            self._patience = min(2 * self._patience, _LONGEST_SILENCE_SECONDS)
+        else:
+            return
+        self._remind_at = time.monotonic() + self._patience
+
+    def _check_enrolment(self) -> None:
+        file = self._coordinator.register_file.stat()
+        if self._register_stamp == (file.st_ino, file.st_mtime_ns):
+            return
+        self._register_stamp = file.st_ino, file.st_mtime_ns
+        enrolled = {card.node_key for card in self._coordinator.register.sites.values()}
+        for name, card in self._cards.items():
+            if card.node_key not in enrolled:
+                raise MmsubError(
+                    f"{name!r} is revoked or removed. Go on with --without, or run "
+                    "`mmsub server propose` for an agreement between the others."
+                )
+
+
 def open_link(
-    coordinator: Coordinator, cards: Mapping[str, SiteCard], listen: str | None = None
+    coordinator: CoordinatorFolder, cards: Mapping[str, SiteCard], listen: str | None = None
 ) -> AbstractContextManager[LinkGrid]:
     """Start the SuperLink: by default on every interface, at the invitation's port."""
     register, invitation = coordinator.register, coordinator.invitation
@@ -46,7 +120,7 @@ def open_link(
 
 
 def launch(
-    coordinator: Coordinator,
+    coordinator: CoordinatorFolder,
     out: Path | str | None = None,
     *,
     without: Collection[str] = (),
@@ -108,7 +182,7 @@ def _train(
         federation.call_roll()
         log.info("Every site is here. Training.")
         reached.note(sites=tuple(federation.roster.cards))
-        outcome = train(federation, earlier=earlier)
+        outcome = Train(earlier).run(federation)
     reached.note(out=out)
     write_results(outcome, out)
     reached.note(written=True)

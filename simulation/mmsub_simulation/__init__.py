@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-import mmsub.offline  # noqa: F401
-from mmsub._lazy import lazy_names
+import mmsub._util.offline  # noqa: F401
+from mmsub._util.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mmsub_simulation.comparison.running import compare

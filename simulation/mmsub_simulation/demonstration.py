@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from mmsub.files import check_outputs, replacing
-from mmsub_server.results import OUTPUTS
-from mmsub_server.stages import Outcome
+from mmsub._util.files import check_outputs, replacing
+from mmsub.jobs.train.stages import OUTPUTS, Outcome
 from mmsub_simulation.simulation import simulate
 from mmsub_simulation.synthetic.study import write_study
 

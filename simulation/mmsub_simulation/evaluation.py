@@ -1,36 +1,123 @@
 """Cross-validation that repeats all of the federated training inside each fold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from joblib import Parallel, cpu_count, delayed
 
-from mmsub.assessment.figures import site_accuracy, without_curves
-from mmsub.assessment.result import ALL_NAME
-from mmsub.cohort import Cohort
-from mmsub.data import DataLike
+from mmsub._util.arrays import Floats, Integers, Mask, softmax
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_outputs, write_csv, write_json
+from mmsub._util.progress import progress
+from mmsub.assessment.calibration import ALL_NAME, name_of
+from mmsub.assessment.histograms import histograms_of, metrics_of, site_accuracy, without_curves
+from mmsub.assessment.metrics import confident_accuracy, score, score_sets
+from mmsub.assessment.scoring import assessed_combinations, seen_with
+from mmsub.data.cohort import Cohort, inner_folds
+from mmsub.data.data_file import DataLike
+from mmsub.data.loading import read_cohort
 from mmsub.federation.agreement import Roster
-from mmsub.files import check_outputs, write_csv, write_json
-from mmsub.folds import inner_folds
-from mmsub.metrics import score
-from mmsub.prediction import prediction_table
-from mmsub.progress import progress
-from mmsub.readers.cohort import read_cohort
+from mmsub.jobs.train.stages import Outcome, train
+from mmsub.learning.outputs import Outputs, combination_names, combination_numbers
 from mmsub.report.privacy import deployment_needs
-from mmsub.report.projection import logit_maps
-from mmsub.report.study import write_report
-from mmsub.study import StudyLike, load_study
-from mmsub_server.stages import Outcome
-from mmsub_simulation.fold_training import train_folds
-from mmsub_simulation.hospitals import POOLED, open_gates
+from mmsub.report.study import logit_maps, write_report
+from mmsub.study import Study, StudyLike, load_study
+from mmsub.trained.prediction import prediction_table
+from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.outer_folds import FoldsBy, outer_folds
 from mmsub_simulation.site_reports import SITES, write_site_reports
-from mmsub_simulation.tested import Tested
 
+# A fold's time grows with its sites, and with fewer a worker takes longer to start than it saves.
+_SITES_PER_WORKER = 6
 OUTPUTS = ("predictions.csv", "metrics.json", "report.html", SITES)
+
+
+class Tested:
+    """Probabilities are NaN for a patient who lacks the modalities, or whose fold's model does.
+
+    Attributes:
+        outputs: Of each modality's own model.
+        probabilities: Of the fused model, by the name of the combination that it was shown.
+    """
+
+    def __init__(self, study: Study, cohort: Cohort) -> None:
+        self._study, self._labels = study, cohort.labels
+        held = tuple(name for name in study.modalities if len(cohort.inputs.get(name, ())))
+        shape = (len(cohort), len(held), len(study.classes))
+        self.outputs = Outputs(held, np.zeros(shape[:2], bool), np.zeros(shape), np.empty(0), {})
+        self.probabilities: dict[str, Floats] = {}
+        self._sets: dict[str, Mask] = {}
+        self._combinations: dict[str, tuple[str, ...]] = {}
+
+    @property
+    def fused(self) -> Floats:
+        return self.probabilities[ALL_NAME]
+
+    def add(self, outcome: Outcome, rows: Integers, outputs: Outputs) -> None:
+        """One fold. The first decides which combinations get figures."""
+        for column, name in enumerate(outputs.modalities):
+            own = self.outputs.modalities.index(name)
+            self.outputs.present[rows, own] = outputs.present[:, column]
+            self.outputs.logits[rows, own] = outputs.logits[:, column]
+        if not self._combinations:
+            self._choose_combinations(outcome)
+        model = outcome.model
+        for name, members in self._combinations.items():
+            if set(members) <= set(outputs.modalities):
+                number = int(combination_numbers(np.isin(outputs.modalities, members)))
+                own_rows, seen = seen_with(outputs, number)
+                found = (model.logits(seen), seen.combinations)
+                self.probabilities[name][rows[own_rows]] = model.calibration.probabilities(*found)
+                self._sets[name][rows[own_rows]] = model.calibration.sets(*found)
+
+    def own_models(self) -> Iterator[tuple[str, Floats]]:
+        found = np.where(self.outputs.present[..., None], softmax(self.outputs.logits), np.nan)
+        return zip(self.outputs.modalities, found.swapaxes(0, 1), strict=True)
+
+    def figures(self) -> dict[str, dict[str, Any]]:
+        found = {}
+        for name, probabilities in self.probabilities.items():
+            if (known := ~np.isnan(probabilities).any(axis=1)).any():
+                labels, classes = self._labels[known], self._study.classes
+                found[name] = metrics_of(histograms_of(labels, probabilities[known]), classes) | {
+                    "confident_accuracy": confident_accuracy(labels, probabilities[known]),
+                    "sets": score_sets(labels, self._sets[name][known], classes),
+                }
+        return found
+
+    def _choose_combinations(self, outcome: Outcome) -> None:
+        modalities, shape = outcome.training.modalities, self.outputs.logits[:, 0].shape
+        for number in assessed_combinations(outcome.training):
+            name = name_of(number, modalities)
+            self._combinations[name] = combination_names(number, modalities)
+            self.probabilities[name] = np.full(shape, np.nan)
+            self._sets[name] = np.zeros(shape, bool)
+
+
+def train_folds(study: Study, cohort: Cohort, fold_of: Integers) -> Iterator[Outcome]:
+    """In the order of the folds, each trained without that fold's patients."""
+    folds = int(fold_of.max()) + 1
+    workers = min(folds, cpu_count(), len(set(cohort.sites or ())) // _SITES_PER_WORKER)
+    # A network uses every core by itself, and may need most of the memory.
+    if study.uses_networks:
+        workers = 1
+    return Parallel(max(workers, 1), return_as="generator", max_nbytes=None)(
+        delayed(_train)(study, cohort.select(fold_of != fold), fold) for fold in range(folds)
+    )
+
+
+def _train(study: Study, cohort: Cohort, fold: int) -> Outcome:
+    try:
+        return federate(open_gates(study, cohort), train)
+    except MmsubError as error:
+        raise MmsubError(
+            f"With the patients of fold {fold} held out, training stops. If mmsub simulate works, "
+            f"use more folds, or folds by patient.\n{error}"
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,15 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import Context, RecordDict
 
-from mmsub.cohort import Cohort
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub.data.cohort import Cohort
 from mmsub.federation.agreement import MAX_SITES, Agreement
 from mmsub.federation.site import Site
-from mmsub.federation.steps import Result
 from mmsub.privacy.policy import Policy
 from mmsub.study import Study
 from mmsub_client.client_app import build_client_app
-from mmsub_client.gate import Gate
-from mmsub_client.logbook import Logbook
+from mmsub_client.gate.gate import Gate
+from mmsub_client.gate.store import SiteStore
 from mmsub_server.federation import Federation
 from mmsub_server.server_app import build_server_app
 from mmsub_simulation.grid import RUN_ID, LocalGrid
@@ -71,13 +70,13 @@ def open_gates(
             agreement,
             policy=policy,
             mask_key=keys[name],
-            logbook=Logbook(),
+            store=SiteStore(),
         )
         for name, own in sites.items()
     ]
 
 
-def federate(
+def federate[Result](
     gates: list[Gate],
     work: Callable[[Federation], Result],
     *,

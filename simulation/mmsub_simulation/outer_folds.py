@@ -1,15 +1,14 @@
 """The outer folds of an evaluation."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
-from mmsub.cohort import Cohort
-from mmsub.errors import MmsubError
-from mmsub.folds import patient_hashes
-from mmsub.types import Integers
+from mmsub._util.arrays import Integers
+from mmsub._util.errors import MmsubError
+from mmsub.data.cohort import Cohort, patient_hashes
 
-FoldsBy: TypeAlias = Literal["patient", "site"]
+type FoldsBy = Literal["patient", "site"]
 
 
 def outer_folds(cohort: Cohort, *, folds: int, by: FoldsBy, seed: int) -> Integers:

@@ -9,22 +9,21 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_outputs
+from mmsub.data.loading import read_cohort
 from mmsub.federation.agreement import Agreement
-from mmsub.files import check_outputs
-from mmsub.readers.cohort import read_cohort
+from mmsub.jobs.train.stages import OUTPUTS, train, write_results
 from mmsub.study import load_study
 from mmsub_client.client_app import build_client_app
-from mmsub_client.gate import Gate
-from mmsub_client.ledger import Ledger
-from mmsub_client.logbook import Describe, Logbook
-from mmsub_server.results import OUTPUTS, write_results
+from mmsub_client.gate.gate import Gate
+from mmsub_client.gate.ledger import Ledger
+from mmsub_client.gate.store import Describe, SiteStore
 from mmsub_server.server_app import build_server_app
-from mmsub_server.stages import train
 from mmsub_simulation.hospitals import open_gates
 
 
-class _NodeLogbook(Logbook):
+class _NodeStore(SiteStore):
     """Any worker may get a node's next message, so its ledger travels in the node's state."""
 
     def __init__(self, state: RecordDict) -> None:
@@ -49,7 +48,7 @@ def _gates(study_file: str, data: str, run: int) -> list[Gate]:
         cards[name] = card.model_copy(update={"mask_key": public})
     agreement = Agreement(study=study, sites=cards, nonce=str(run))
     return [
-        Gate(g.site, agreement, policy=g.policy, mask_key=keys[g.site.name], logbook=Logbook())
+        Gate(g.site, agreement, policy=g.policy, mask_key=keys[g.site.name], store=SiteStore())
         for g in drafts
     ]
 
@@ -61,7 +60,7 @@ def _gates_of(context: Context) -> list[Gate]:
 
 def _gate_for(context: Context) -> Gate:
     gate = _gates_of(context)[int(context.node_config["partition-id"])]
-    gate.logbook = _NodeLogbook(context.state)
+    gate.store = _NodeStore(context.state)
     return gate
 
 

@@ -5,20 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmsub.assessment.site_results import held_out_probabilities
-from mmsub.cohort import Cohort
-from mmsub.data import DataLike
+from mmsub._util.files import check_outputs
+from mmsub._util.progress import progress
+from mmsub.data.cohort import Cohort
+from mmsub.data.data_file import DataLike
+from mmsub.data.loading import read_cohort
 from mmsub.federation.site import Site
-from mmsub.files import check_outputs
-from mmsub.outputs import held_out_at
-from mmsub.progress import progress
-from mmsub.readers.cohort import read_cohort
+from mmsub.jobs.train import Train
+from mmsub.jobs.train.site_results import held_out_probabilities
+from mmsub.jobs.train.stages import OUTPUTS, Outcome, write_results
+from mmsub.learning.base import held_out_at
 from mmsub.report.privacy import deployment_needs
-from mmsub.report.projection import logit_maps
-from mmsub.run_state import load_earlier
+from mmsub.report.study import logit_maps
 from mmsub.study import StudyLike, load_study
-from mmsub_server.results import OUTPUTS, write_results
-from mmsub_server.stages import Outcome, train
+from mmsub.trained.run_state import load_earlier
 from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.site_reports import SITES, write_site_reports
 
@@ -48,7 +48,7 @@ def simulate(
     cohort = read_cohort(study, data, for_training=True)
     gates = open_gates(study, cohort)
     with progress("Training") as advance:
-        outcome = federate(gates, partial(train, earlier=earlier), on_round=partial(advance, 1))
+        outcome = federate(gates, Train(earlier).run, on_round=partial(advance, 1))
     if out is not None:
         _write(outcome, cohort, Path(out), alone=alone)
     return outcome

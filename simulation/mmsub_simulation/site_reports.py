@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsub.assessment.site_results import site_results
-from mmsub.cohort import Cohort
-from mmsub.files import replacing
-from mmsub.progress import progress
-from mmsub.report.site import write_site_report
-from mmsub.types import Floats, Integers
-from mmsub_server.stages import Outcome
+from mmsub._util.arrays import Floats, Integers
+from mmsub._util.files import replacing
+from mmsub._util.progress import progress
+from mmsub.data.cohort import Cohort
+from mmsub.jobs.train.site_results import site_results
+from mmsub.jobs.train.stages import Outcome
+from mmsub.report.page import write_site_report
 from mmsub_simulation.hospitals import POOLED, split_into_sites
 
 SITES = "sites"

@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 from benchmarks._consortium import EXACT, TRUSTING, Consortium, split_data
-from mmsub.deployment.papers import Card, Invitation, Proposal, split_address
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub.deployment.documents import Card, Invitation, Proposal, split_address
 from mmsub.study import load_study
-from mmsub_client.duty import SiteGate
 from mmsub_client.hospital import Hospital
+from mmsub_client.site_gate import SiteGate
 from mmsub_server.certificates import make_certificate
 from mmsub_server.coordinator import Coordinator
 

@@ -11,12 +11,11 @@ from flwr.app import Error, Message
 
 from benchmarks._consortium import TRUSTING, Consortium, model_difference, split_data
 from benchmarks.crashes import THREE_HOSPITALS
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 from mmsub.federation.refusal import Code
-from mmsub.inventory import take_inventory
-from mmsub.layout import Layout
+from mmsub.learning.training import FeatureSchema, take_inventory
 from mmsub_client.client_app import build_client_app
-from mmsub_client.duty import SiteGate
+from mmsub_client.site_gate import SiteGate
 from mmsub_server.federation import Federation
 from mmsub_simulation.grid import LocalGrid
 from mmsub_simulation.simulation import simulate
@@ -43,7 +42,7 @@ def apps_of(gates):
 def count(grid, gates, **options):
     federation = Federation(grid, gates["A"].agreement, nodes=NODES, **options)
     federation.call_roll()
-    layouts = dict.fromkeys(("cnv", "clinical", "image"), Layout(1, ""))
+    layouts = dict.fromkeys(("cnv", "clinical", "image"), FeatureSchema(1, ""))
     return federation.run("inventory", take_inventory(layouts, None))
 
 

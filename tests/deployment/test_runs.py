@@ -17,10 +17,10 @@ from benchmarks._consortium import (
 )
 from benchmarks.crashes import KINDS, all_have, draw_fault, run_with
 from benchmarks.deployment import FIVE_HOSPITALS
+from mmsub._util.errors import MmsubError
 from mmsub.cli import build_app
-from mmsub.errors import MmsubError
+from mmsub_client.gate.store import read_ledger
 from mmsub_client.hospital import Hospital
-from mmsub_client.logbook import read_ledger
 from mmsub_server.coordinator import Coordinator
 from mmsub_simulation.simulation import simulate
 
@@ -48,7 +48,7 @@ def test_three_hospitals_get_the_simulations_model(consortium, simulated, caplog
     assert all_have(consortium, consortium.finish(), simulated)
     assert "Stage: finished" in mmsub("client", "status", "--folder", waiting.folder)
     assert "The log is whole" in mmsub("client", "audit", "--folder", waiting.folder)
-    assert not list(waiting.logbook_folder.glob("answers/*"))
+    assert not list(waiting.store_folder.glob("answers/*"))
     # Run again, both sides say where the results are, and need no network.
     assert waiting.run() == waiting.results
     assert "approved is over" in caplog.text
@@ -89,7 +89,7 @@ def test_the_commands_with_every_default_train_privately(tmp_path, synthetic_fil
             processes.start(party)
         assert all_have(processes, model := processes.finish(), model)
     for hospital in hospitals.values():
-        assert 7.5 < read_ledger(hospital.logbook_folder).epsilon <= 8
+        assert 7.5 < read_ledger(hospital.store_folder).epsilon <= 8
     Coordinator("coordinator").propose(again=True)
     assert "epsilon_budget" in hospitals["A"].review("coordinator/agreement.json").objections[0]
 

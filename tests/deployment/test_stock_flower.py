@@ -12,9 +12,9 @@ from flwr.app import Context, RecordDict
 from benchmarks._consortium import model_difference
 from benchmarks._stock import APPS, environment, flwr, start_stock, wait_for_port
 from benchmarks.crashes import all_have
-from mmsub.model_folder import load_model
+from mmsub.jobs.train.stages import train
+from mmsub.trained.model_folder import load_model
 from mmsub_server.federation import Federation
-from mmsub_server.stages import train
 from mmsub_simulation import ray_apps
 from mmsub_simulation.grid import LocalGrid
 

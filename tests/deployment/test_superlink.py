@@ -13,12 +13,12 @@ from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
 from benchmarks._consortium import Consortium, free_port, wait_until
 from benchmarks._relay import Relay
+from mmsub._util.errors import MmsubError
 from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES
-from mmsub.errors import MmsubError
 from mmsub_client.connection import Unreachable, WrongCertificate, connect
-from mmsub_server import exchange
+from mmsub_server import federation
 from mmsub_server.certificates import make_certificate
-from mmsub_server.exchange import OVERSIZED, content_of
+from mmsub_server.federation import OVERSIZED, content_of
 from mmsub_server.flower_internals import KEY_HEADER, key_header
 from mmsub_server.launcher import open_link
 
@@ -180,4 +180,4 @@ def test_a_port_in_use_is_named(parties, grid):
 
 def test_flowers_codes_for_a_lost_message():
     lost = ("MESSAGE_UNAVAILABLE", "REPLY_MESSAGE_UNAVAILABLE", "NODE_UNAVAILABLE")
-    assert {getattr(ErrorCode, name) for name in lost} == exchange._LOST
+    assert {getattr(ErrorCode, name) for name in lost} == federation._LOST

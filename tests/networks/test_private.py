@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub.assessment.metrics import score
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Noise, PatientSum
 from mmsub.federation.site import Site
-from mmsub.metrics import score
-from mmsub.networks.imbalance import trained_log_prior
-from mmsub.networks.private import PatientGradients
-from mmsub.networks.scaling import public_scaling
-from mmsub.networks.task import Task
+from mmsub.jobs.train.plan import plan_privacy
+from mmsub.jobs.train.stages import train
+from mmsub.learning.scaling import public_scaling
+from mmsub.networks.dpsgd import PatientGradients
+from mmsub.networks.network import trained_log_prior
+from mmsub.networks.questions import Task
 from mmsub.networks.torch.gradients import patient_gradients
 from mmsub.networks.torch.weights import flatten, restore
-from mmsub.parcel import Parcel
 from mmsub.privacy.mechanism import clipped_sum
 from mmsub.study import load_study
-from mmsub.training import plan_privacy
-from mmsub_server.stages import train
 from mmsub_simulation.hospitals import federate, open_gates
 from tests.networks.test_trainer import WithBatchNorm, study_of, study_with
 from tests.support import fused_probabilities, make_cohort, make_study, run, run_recording_totals
@@ -32,9 +32,11 @@ def gradient_question(study, cohort):
     counts = np.bincount(cohort.labels)
     scaling = public_scaling(modality.feature_ranges(), cohort.inputs[name].features.shape[1])
     arrays = {"class_counts": counts, "log_prior": trained_log_prior("none", counts)}
-    task = Task(modality=name, setup=Parcel({**scaling.arrays, **arrays}), patients=len(cohort))
+    task = Task(
+        modality=name, setup=ArrayBundle({**scaling.arrays, **arrays}), patients=len(cohort)
+    )
     start = flatten(restore(task.examples(Site("", study, cohort))["all"], []))
-    return PatientGradients(task=task, weights=(Parcel({"values": 3 * start}),), clip=CLIP)
+    return PatientGradients(task=task, weights=(ArrayBundle({"values": 3 * start}),), clip=CLIP)
 
 
 class HugeBag:
@@ -73,8 +75,8 @@ def test_opacus_gives_each_patient_the_gradient_that_autograd_does(synthetic):
     study, cohort = synthetic("clinical", "mlp")
     question, rows = gradient_question(study, cohort), np.arange(3, 9)
     examples = question.task.examples(Site("", study, cohort))["all"]
-    ((_, ours),) = patient_gradients(examples, question.pieces, rows)
-    module = restore(examples, question.pieces).eval()
+    ((_, ours),) = patient_gradients(examples, question.chunks, rows)
+    module = restore(examples, question.chunks).eval()
     for row, gradient in zip(rows, ours, strict=True):
         logits = module(torch.tensor(examples.batcher([row])[0]))
         loss = torch.nn.functional.cross_entropy(logits, torch.tensor(examples.labels[[row]]))
@@ -118,7 +120,7 @@ def test_what_breaks_the_accounting_is_refused_before_any_question(keys, reason)
 def spent_before_refusal(gates, reason):
     with pytest.raises(MmsubError, match=reason):
         federate(gates, train)
-    return {gate.logbook.ledger.epsilon for gate in gates}
+    return {gate.store.ledger.epsilon for gate in gates}
 
 
 def test_a_network_too_large_for_the_sites_features_costs_no_privacy():
@@ -146,7 +148,7 @@ def test_sites_with_unlike_features_spend_no_privacy():
 def test_the_planned_size_is_nearly_that_of_the_built_network(modality, model):
     study = load_study({"classes": ["a", "b"], "modalities": {modality: {"model": model}}})
     network = study.modalities[modality].model
-    setup = Parcel({"kept": np.arange(40), "degrees": np.ones(8, int)}, {"batch_norm": False})
+    setup = ArrayBundle({"kept": np.arange(40), "degrees": np.ones(8, int)}, {"batch_norm": False})
     built = len(flatten(network.build(setup, None, study, starting=True)))
     assert 0.96 * built < network.hidden_weights(modality, study, 40) <= built
 

@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mmsub.errors import MmsubError
+from mmsub._util.arrays import softmax
+from mmsub._util.errors import MmsubError
 from mmsub.federation.site import Site
 from mmsub.models.mlp import Mlp
 from mmsub.networks import questions
-from mmsub.networks.imbalance import epoch_batches
-from mmsub.networks.optimiser import ServerAdam
+from mmsub.networks.fedavg import ServerAdam
+from mmsub.networks.network import epoch_batches
 from mmsub.networks.questions import HeldOutLoss, TrainedWeights
 from mmsub.networks.torch.weights import flatten, restore
-from mmsub.probabilities import softmax
 from tests.support import make_cohort, make_study, run, run_recording_totals
 
 COHORT = make_cohort(widths={"x": 8}, absent=0)
@@ -69,7 +69,7 @@ def test_the_seed_decides_the_weights_and_torch_keeps_its_own_generator():
 def test_pieces_give_the_same_weights_even_if_sites_restart_between_them(monkeypatch):
     study = study_with(server_optimiser="adam", patience=5)
     whole = weights_of(study)
-    monkeypatch.setattr(questions, "PIECE", 30)
+    monkeypatch.setattr(questions, "CHUNK", 30)
     monkeypatch.setattr(Site, "cached", lambda self, key, make: make())
     outcome, seen = run_recording_totals(study, COHORT)
     assert {q.length for q, _ in seen if isinstance(q, TrainedWeights)} == {30, len(whole) % 30}

@@ -7,8 +7,8 @@ from mmsub.federation.refusal import Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Round
 from mmsub.privacy.policy import Policy
-from mmsub_client.gate import Gate
-from mmsub_client.logbook import DiskLogbook
+from mmsub_client.gate.gate import Gate
+from mmsub_client.gate.store import DiskStore
 from mmsub_simulation.hospitals import split_into_sites
 from tests.support import make_cohort
 
@@ -33,18 +33,18 @@ class Hospitals:
 
     def start(self, name):
         if name in self.gates:
-            self.gates[name].logbook.close()
+            self.gates[name].store.close()
         self.gates[name] = Gate(
             Site(name, self.agreement.study, self.cohorts[name]),
             self.agreement,
             policy=self.policy,
             mask_key=self.keys[name],
-            logbook=DiskLogbook(self.folder / name),
+            store=DiskStore(self.folder / name),
         )
 
     def stop(self):
         for gate in self.gates.values():
-            gate.logbook.close()
+            gate.store.close()
 
     def ask(self, question, *, site="site0", number=0, sites=None):
         roster = Roster(self.agreement, sites)

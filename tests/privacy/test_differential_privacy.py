@@ -10,9 +10,8 @@ from mmsub.federation import fixed_point
 from mmsub.federation.question import Noise, PatientSum, Scope
 from mmsub.federation.refusal import Code
 from mmsub.federation.site import Site
-from mmsub.privacy.accounting import epsilon_spent
+from mmsub.privacy.accounting import Release, epsilon_spent, plan_noise
 from mmsub.privacy.mechanism import clipped_sum
-from mmsub.privacy.plan import Release, plan_noise
 from tests.support import fused_probabilities, make_cohort, make_study, run_recording_totals
 
 STUDY = make_study(**{"privacy.epsilon": 8})

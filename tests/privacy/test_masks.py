@@ -9,7 +9,7 @@ from scipy import sparse, stats
 
 from mmsub.federation import fixed_point
 from mmsub.federation.refusal import Code
-from mmsub.linear.statistics import FeatureCounts
+from mmsub.learning.statistics import FeatureCounts
 from mmsub.privacy.masks import Masker, neighbours
 from tests.support import make_study, with_features
 

@@ -3,19 +3,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 from mmsub.federation.agreement import Agreement, Roster
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Noise
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Round
-from mmsub.inventory import PatientCounts
-from mmsub.linear.gradients import LinearGradients
-from mmsub.linear.statistics import FeatureCounts
-from mmsub.parcel import Parcel
+from mmsub.jobs.train.plan import most_rounds
+from mmsub.jobs.train.stages import train
+from mmsub.learning.statistics import FeatureCounts
+from mmsub.learning.training import PatientCounts
+from mmsub.models.linear.solver import LinearGradients
 from mmsub.privacy.policy import Policy, load_policy
 from mmsub.study import load_study
-from mmsub.training import most_rounds
-from mmsub_server.stages import train
 from mmsub_simulation.hospitals import federate
 from tests.support import make_cohort, make_study
 
@@ -116,8 +116,8 @@ def test_rounds_and_folds_beyond_the_study_are_refused(hospitals):
     study = hospitals(make_study(), **TRUST)
     assert study.refusal(COUNTS, number=most_rounds(make_study())).code is Code.BEYOND_STUDY
     assert study.refusal(COUNTS, number=1).code is Code.BEYOND_STUDY
-    models = Parcel({"weights": np.zeros((1, 2, 9)), "held_out": np.zeros((1, 200), bool)})
-    question = LinearGradients(modality="x", patients=50, scaling=Parcel({}), models=models)
+    models = ArrayBundle({"weights": np.zeros((1, 2, 9)), "held_out": np.zeros((1, 200), bool)})
+    question = LinearGradients(modality="x", patients=50, scaling=ArrayBundle({}), models=models)
     assert study.refusal(question).code is Code.BEYOND_STUDY
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmsub.readers.numbers import parse_number
+from mmsub.readers.spelling import parse_number
 from mmsub.readers.tables import read_table
 
 CLEAN = "patient_id,age,er_status,grade\n007,55.5,Positive,G2\nMÜLLER-2,61,Negative,\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from mmsub.readers.cohort import read_cohort
+from mmsub.data.loading import read_cohort
 from mmsub.study import load_study
 from mmsub_simulation.synthetic.slides import GRAPH_SETTINGS, IMAGE_SETTINGS, write_slide
 

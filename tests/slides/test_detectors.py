@@ -10,17 +10,16 @@ from skimage.measure import regionprops
 
 from benchmarks._slides import monuseg_tiles
 from benchmarks.nuclei import compare_hovernet, detection_f1, score_watershed, seed_weights
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 from mmsub.slides import tiatoolbox_models
-from mmsub.slides.bcss import BcssSegmenter, clean_up
-from mmsub.slides.checkpoint import resumed
 from mmsub.slides.graphing import Graphing
 from mmsub.slides.graphs import SlideGraph
-from mmsub.slides.nuclei import measure_nuclei
+from mmsub.slides.nuclei import WatershedDetector, measure_nuclei
+from mmsub.slides.overview import Overview
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import GraphSettings
-from mmsub.slides.survey import Survey
-from mmsub.slides.watershed import WatershedDetector
+from mmsub.slides.tiatoolbox_models import BcssSegmenter, clean_up
+from mmsub.slides.tiles import resumed
 from mmsub_simulation.synthetic.slides import write_slide
 
 
@@ -53,8 +52,8 @@ def float32(monkeypatch):
 
 def graph_of(path, folder, graphing):
     with Slide(path, fallback=0.25) as slide:
-        survey = Survey(slide, graphing.settings)
-        graphing.write(survey, folder / "graph.h5", digest="", threads=2, scratch=folder / "part")
+        overview = Overview(slide, graphing.settings)
+        graphing.write(overview, folder / "graph.h5", digest="", threads=2, scratch=folder / "part")
     return SlideGraph.load(folder / "graph.h5")
 
 

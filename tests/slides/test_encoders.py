@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 from mmsub.slides.backbone import Backbone, FrozenBackbone
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import PatchSettings

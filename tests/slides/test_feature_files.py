@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 
 BARCODE = "TCGA-AA-0001"
 
@@ -94,7 +94,7 @@ def test_ready_features_need_no_slide_library(tmp_path):
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["openslide", "cv2", "numba", "timm", "tiatoolbox", "torch"]))
-from mmsub.readers.cohort import read_cohort
+from mmsub.data.loading import read_cohort
 from mmsub.slides.prepare import prepare_slides
 from mmsub.study import load_study
 study = load_study({"classes": ["a", "b"], "modalities": {"image": {}, "graph": {}}})
@@ -105,7 +105,7 @@ prepare_slides(study, {"modalities": {"image": {"slides": "."}}})
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "1\n"
-    assert "pip install '.[slides]'" in done.stderr.splitlines()[-1]
+    assert "uv pip install -e '.[slides]'" in done.stderr.splitlines()[-1]
 
 
 def test_the_real_cohort(shared_data, read):

@@ -10,11 +10,11 @@ from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import squareform
 
 from benchmarks.graph import build, patches
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub.slides.clustering import average_linkage
 from mmsub.slides.graph_building import graph_from_nuclei
 from mmsub.slides.graph_summary import summarise, summary_names
 from mmsub.slides.graphs import SlideGraph
-from mmsub.slides.linkage import average_linkage
 from mmsub.slides.settings import GraphSettings
 from mmsub.study import load_study
 

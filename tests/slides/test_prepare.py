@@ -12,9 +12,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub.slides.encoding import TextureEncoder
 from mmsub.slides.prepare import prepare_slides
-from mmsub.slides.texture import TextureEncoder
 from mmsub.study import load_study
 from mmsub_simulation.synthetic.slides import write_slide
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
 
 if TYPE_CHECKING:
     from mmsub_client.hospital import Hospital
+
 
 Folder = Annotated[Path, typer.Option("--folder", help="This hospital's own folder.")]
 FOLDER = Path("hospital")
@@ -97,15 +98,15 @@ def audit(folder: Folder = FOLDER) -> None:
     typer.echo(_hospital(folder).audit())
 
 
-def _hospital(folder: Path) -> "Hospital":
+def _hospital(folder: Path) -> Hospital:
     from mmsub_client.hospital import Hospital
 
     return Hospital(folder)
 
 
-def _announce_card(hospital: "Hospital") -> None:
+def _announce_card(hospital: Hospital) -> None:
     from mmsub.deployment.description import key_digest
-    from mmsub.deployment.papers import Card
+    from mmsub.deployment.documents import Card
 
     site = Card.load(hospital.card_file).site
     typer.echo(f"This site holds {', '.join(site.modalities)}; keys {key_digest(site)}.")

@@ -7,22 +7,22 @@ import torch
 from opacus import GradSampleModule
 from torch import nn
 
-from mmsub.errors import MmsubError
-from mmsub.networks.task import Examples
-from mmsub.networks.torch.running import batch_on
+from mmsub._util.arrays import Floats, Integers
+from mmsub._util.devices import pick_device
+from mmsub._util.errors import MmsubError
+from mmsub.networks.network import Examples
+from mmsub.networks.torch.local import batch_on
 from mmsub.networks.torch.weights import batch_norms, restore, trainable
-from mmsub.slides.inference import pick_device
-from mmsub.types import Floats, Integers
 
 _VALUES_AT_ONCE = 1 << 24
 
 
 def patient_gradients(
-    examples: Examples, pieces: Sequence[Floats], rows: Integers
+    examples: Examples, chunks: Sequence[Floats], rows: Integers
 ) -> Iterator[tuple[Integers, Floats]]:
     """Blocks of `rows`, each with its gradients: patients by weights. Dropout is off."""
     network, device = examples.network, pick_device(examples.study.device)
-    module = restore(examples, pieces).to(device).eval()
+    module = restore(examples, chunks).to(device).eval()
     if batch_norms(module, frozen=False):
         raise MmsubError("BatchNorm mixes patients, so it has no place under differential privacy.")
     parameters = trainable(module)

@@ -1,4 +1,4 @@
-"""A site's part of one round."""
+"""Running and training a network on a site's own patients."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,36 @@ import numpy as np
 import torch
 from torch import nn
 
-from mmsub.errors import MmsubError
-from mmsub.networks.imbalance import class_weights, epoch_batches
-from mmsub.networks.network import Network
-from mmsub.networks.task import Examples
-from mmsub.networks.torch.running import batch_on
+from mmsub._util.arrays import Floats, Integers
+from mmsub._util.devices import pick_device, quickest_type
+from mmsub._util.errors import MmsubError
+from mmsub.networks.network import Batch, Examples, Network, class_weights, epoch_batches
 from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, trainable
-from mmsub.slides.inference import pick_device, quickest_type
-from mmsub.types import Floats, Integers
+
+_PLAIN_ROWS_AT_ONCE = 256
+
+
+def batch_on(device: torch.device, examples: Examples, rows: Integers) -> Batch:
+    return tuple(
+        (torch.from_numpy(part) if isinstance(part, np.ndarray) else part).to(device)
+        for part in examples.batcher(rows)
+    )
+
+
+def run_network(examples: Examples, chunks: Sequence[Floats], method: str = "__call__") -> Floats:
+    """What the module's `method` gives for all the examples, always in full precision."""
+    return np.concatenate(list(_results(examples, chunks, method)))
+
+
+def _results(examples: Examples, chunks: Sequence[Floats], method: str) -> Iterator[Floats]:
+    network, device = examples.network, pick_device(examples.study.device)
+    compute = getattr(restore(examples, chunks).to(device).eval(), method)
+    rows = np.arange(len(examples.inputs))
+    size = _PLAIN_ROWS_AT_ONCE if network.row_per_patient else network.batch_size
+    for start in range(0, len(rows), size):
+        with torch.no_grad():
+            result = compute(*batch_on(device, examples, rows[start : start + size]))
+        yield result.float().cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -27,9 +49,9 @@ class LocalResult:
     loss: float
 
 
-def train_locally(examples: Examples, pieces: Sequence[Floats], seed: int) -> LocalResult:
+def train_locally(examples: Examples, chunks: Sequence[Floats], seed: int) -> LocalResult:
     network, device = examples.network, pick_device(examples.study.device)
-    module = restore(examples, pieces).to(device).train()
+    module = restore(examples, chunks).to(device).train()
     for layer in batch_norms(module, frozen=True):
         layer.eval()
     with seeded(seed, device):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mmsub.errors import MmsubError
-from mmsub.networks.task import Examples
-from mmsub.types import Floats
+from mmsub._util.arrays import Floats
+from mmsub._util.errors import MmsubError
+from mmsub.networks.network import Examples
 
 
 @contextmanager
@@ -46,15 +46,15 @@ def flatten(module: nn.Module) -> Floats:
     return torch.cat([tensor.detach().cpu().reshape(-1) for tensor in _travelling(module)]).numpy()
 
 
-def restore(examples: Examples, pieces: Sequence[Floats]) -> nn.Module:
+def restore(examples: Examples, chunks: Sequence[Floats]) -> nn.Module:
     """The network on the CPU with these weights, or with none as it starts."""
     study = examples.study
     with seeded(study.seed):
-        module = examples.network.build(examples.setup, examples.inputs, study, starting=not pieces)
-    if not pieces:
+        module = examples.network.build(examples.setup, examples.inputs, study, starting=not chunks)
+    if not chunks:
         return module
     tensors = _travelling(module)
-    edges = np.cumsum([0, *map(len, pieces)])
+    edges = np.cumsum([0, *map(len, chunks)])
     if edges[-1] != sum(tensor.numel() for tensor in tensors):
         raise MmsubError(
             "A network's weights do not fit its settings. Copy the model again, and use the "
@@ -64,8 +64,8 @@ def restore(examples: Examples, pieces: Sequence[Floats]) -> nn.Module:
     for tensor in tensors:
         stop = start + tensor.numel()
         parts = [
-            piece[max(start - edge, 0) : stop - edge]
-            for piece, edge in zip(pieces, edges, strict=False)
+            chunk[max(start - edge, 0) : stop - edge]
+            for chunk, edge in zip(chunks, edges, strict=False)
             if edge < stop
         ]
         values = torch.from_numpy(np.concatenate(parts, dtype=np.float32)).view(tensor.shape)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mmsub.commands._options import OverwriteOption, SetOption, parse_overrides
+from mmsub.cli.options import OverwriteOption, SetOption, parse_overrides
 
 Folder = Annotated[Path, typer.Option("--folder", help="The coordinator's own folder.")]
 FOLDER = Path("coordinator")

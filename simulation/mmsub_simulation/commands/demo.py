@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mmsub.commands._options import OutFolderOption, OverwriteOption
-from mmsub.errors import MmsubError
+from mmsub._util.errors import MmsubError
+from mmsub.cli.options import OutFolderOption, OverwriteOption
 from mmsub_simulation.commands._summary import training_summary
 
 
@@ -31,7 +31,7 @@ def register(app: typer.Typer) -> None:
 
 
 def _can_read_slides() -> bool:
-    from mmsub.slides.extra import require_slides_extra
+    from mmsub.slides.settings import require_slides_extra
 
     try:
         require_slides_extra()

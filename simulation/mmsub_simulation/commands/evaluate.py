@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from mmsub.commands._options import (
+from mmsub.cli.options import (
     DataOption,
     OutFolderOption,
     OverwriteOption,

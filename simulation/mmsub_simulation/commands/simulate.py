@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mmsub.commands._options import (
+from mmsub.cli.options import (
     DataOption,
     OutFolderOption,
     OverwriteOption,

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmsub.errors import MmsubError
-from mmsub.fusion import Fusion
+from mmsub._util.errors import MmsubError
+from mmsub.learning.base import Fusion, fusion_of
 from mmsub.settings import unknown_name
 from mmsub.study import Study, load_study
 
@@ -37,7 +37,7 @@ def choose_fusions(study: Study, asked: Mapping[str, Any] | None) -> dict[str, F
         paper = PAPER_FUSIONS.get(name, {})
         is_own = paper and paper.items() <= own.items() and "kind" not in (section or {})
         settings = {**(own if is_own else paper), **(section or {})}
-        fusions[name] = load_study(study, {"fusion": settings}).fusion
+        fusions[name] = fusion_of(load_study(study, {"fusion": settings}))
         if study.privacy.epsilon is not None:
             fusions[name].releases()
     return fusions

@@ -6,27 +6,22 @@ from typing import NoReturn
 
 import numpy as np
 
-from mmsub.cohort import Cohort
-from mmsub.folds import HELD_OUT_FOLD, inner_folds
-from mmsub.fusion import Fusion
+from mmsub._util.arrays import Floats, Mask, softmax
+from mmsub.data.cohort import HELD_OUT_FOLD, Cohort, inner_folds
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.inputs import Inputs
-from mmsub.inventory import take_inventory
-from mmsub.layout import agree_on_layouts
-from mmsub.models import Model
-from mmsub.outputs import compute_outputs
-from mmsub.parcel import Parcel
-from mmsub.probabilities import softmax
+from mmsub.jobs.train.plan import plan_privacy
+from mmsub.jobs.train.stages import train
+from mmsub.learning.base import Fusion, Model, compute_outputs, fusion_of
+from mmsub.learning.training import Training, start_training
 from mmsub.study import Study, load_study
-from mmsub.training import Training, plan_privacy
-from mmsub.types import Floats, Mask
 from mmsub_server.federation import Federation
-from mmsub_server.stages import train
 from mmsub_simulation.hospitals import federate, open_gates
 
 
 def model_outputs(
     study: Study, cohort: Cohort, test: Mask, on_round: Callable[[str], None]
-) -> Parcel:
+) -> ArrayBundle:
     """For each modality, every patient's logits and then representation, side by side.
 
     Test patients get those of the model that would ship, and held-out patients those that a fusion
@@ -48,8 +43,8 @@ def model_outputs(
             values = np.hstack([outputs.logits[:, outputs.modalities.index(name)], represented])
             blank = np.zeros((len(cohort), values.shape[1]), np.float32)
             arrays.setdefault(name, blank)[chosen] = values
-    priors = {name: parcel["log_prior"].tolist() for name, parcel in held_out.items()}
-    return Parcel(arrays, {"log_priors": priors, "models": outcome.record["modalities"]})
+    priors = {name: bundle["log_prior"].tolist() for name, bundle in held_out.items()}
+    return ArrayBundle(arrays, {"log_priors": priors, "models": outcome.record["modalities"]})
 
 
 class _Stored(Model):
@@ -58,10 +53,10 @@ class _Stored(Model):
     def train(self, modality: str, training: Training) -> NoReturn:
         raise TypeError("stored outputs cannot be trained")
 
-    def logits(self, fitted: Parcel, inputs: Inputs, study: Study) -> Floats:
+    def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         return inputs.features[:, : len(study.classes)]
 
-    def represent(self, fitted: Parcel, inputs: Inputs, study: Study) -> Floats:
+    def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         return inputs.features[:, len(study.classes) :]
 
     def most_rounds(self) -> int:
@@ -76,11 +71,11 @@ def fused_probabilities(
     study: Study,
     cohort: Cohort,
     test: Mask,
-    stored: Parcel,
+    stored: ArrayBundle,
     *,
     fusion: Fusion,
     modalities: tuple[str, ...],
-) -> Parcel:
+) -> ArrayBundle:
     """Fit `fusion` across the sites as if the study had only `modalities`, and test it."""
     stand_in = (_StoredCrossFitted if study.held_out_group == "all" else _Stored)(kind="stored")
     sections = {n: study.modalities[n].model_copy(update={"model": stand_in}) for n in modalities}
@@ -91,7 +86,9 @@ def fused_probabilities(
     }
     cohort = replace(cohort, inputs=inputs)
     present = cohort.present(modalities)
-    models = {name: Parcel({"log_prior": stored.meta["log_priors"][name]}) for name in modalities}
+    models = {
+        name: ArrayBundle({"log_prior": stored.meta["log_priors"][name]}) for name in modalities
+    }
     gates = open_gates(study, cohort.select(~test & present.any(axis=1)))
     fitted = federate(gates, lambda federation: _fit_fusion(federation, models))
 
@@ -100,13 +97,10 @@ def fused_probabilities(
     if complete.any():
         outputs = compute_outputs(study, models, cohort.select(complete))
         probabilities[complete] = softmax(fusion.logits(fitted, outputs, study))
-    return Parcel({"probabilities": probabilities[test]})
+    return ArrayBundle({"probabilities": probabilities[test]})
 
 
-def _fit_fusion(federation: Federation, models: Mapping[str, Parcel]) -> Parcel:
+def _fit_fusion(federation: Federation, models: Mapping[str, ArrayBundle]) -> ArrayBundle:
     study = federation.agreement.study
-    noise = plan_privacy(study, ())
-    layouts = federation.run("layouts", agree_on_layouts(models))
-    inventory = federation.run("inventory", take_inventory(layouts, noise.get("inventory")))
-    training = Training(study, federation.roster, inventory, noise)
-    return federation.run("fusion", study.fusion.train(models, training))
+    training = start_training(federation, models, plan_privacy(study, ()))
+    return federation.run("fusion", fusion_of(study).train(models, training))

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmsub.cohort import Cohort
-from mmsub.data import DataLike
-from mmsub.errors import MmsubError
-from mmsub.files import check_outputs, write_csv, write_text
-from mmsub.fusion import Fusion
-from mmsub.probabilities import softmax
-from mmsub.progress import progress
-from mmsub.readers.cohort import read_cohort
+from mmsub._util.arrays import Floats, Mask, softmax
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_outputs, write_csv, write_text
+from mmsub._util.progress import progress
+from mmsub.data.cohort import Cohort
+from mmsub.data.data_file import DataLike
+from mmsub.data.loading import read_cohort
+from mmsub.learning.base import Fusion
 from mmsub.study import Study, StudyLike, load_study
-from mmsub.types import Floats, Mask
 from mmsub_simulation.comparison.choices import choose_combinations, choose_fusions
 from mmsub_simulation.comparison.fold import fused_probabilities, model_outputs
 from mmsub_simulation.comparison.saved import SavedSteps

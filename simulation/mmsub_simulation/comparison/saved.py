@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
+from mmsub._util.files import check_format_version, replacing
 from mmsub._version import __version__
-from mmsub.cohort import Cohort
-from mmsub.files import check_format_version, replacing
-from mmsub.parcel import Parcel
+from mmsub.data.cohort import Cohort
+from mmsub.federation.bundle import ArrayBundle
 
 FORMAT_VERSION = 1
 
@@ -18,13 +18,9 @@ class SavedSteps:
     def __init__(self, folder: Path | None, cohort: Cohort) -> None:
         self._folder = folder
         sites = list(cohort.sites or ())
-        self._data = hashlib.sha256(repr((__version__, list(cohort.patients), sites)).encode())
-        self._data.update(cohort.labels.tobytes())
-        for name, inputs in sorted(cohort.inputs.items()):
-            self._data.update(repr((name, list(inputs.patients), inputs.layout)).encode())
-            self._data.update(inputs.features.tobytes())
+        self._data = hashlib.sha256(repr((__version__, cohort.digest, sites)).encode())
 
-    def get(self, key: tuple[object, ...], compute: Callable[[], Parcel]) -> Parcel:
+    def get(self, key: tuple[object, ...], compute: Callable[[], ArrayBundle]) -> ArrayBundle:
         if self._folder is None:
             return compute()
         digest = self._data.copy()
@@ -34,7 +30,7 @@ class SavedSteps:
             result = compute()
             with replacing(path) as temporary:
                 meta = {**result.meta, "format_version": FORMAT_VERSION}
-                Parcel(result.arrays, meta).save(temporary)
-        parcel = Parcel.load(path)
-        check_format_version(parcel.meta.get("format_version"), FORMAT_VERSION, origin=path)
-        return parcel
+                ArrayBundle(result.arrays, meta).save(temporary)
+        bundle = ArrayBundle.load(path)
+        check_format_version(bundle.meta.get("format_version"), FORMAT_VERSION, origin=path)
+        return bundle

@@ -1,16 +1,17 @@
 """The comparison's figures, with paired intervals, and their tables."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mmsub.metrics import bootstrap, interval, weighted_figures
-from mmsub.types import Floats, Integers
+from mmsub._util.arrays import Floats, Integers
+from mmsub.assessment.metrics import bootstrap, interval, weighted_metrics
+from mmsub.report.card import markdown_table
 
 # The modalities joined by "+", and the fusion's name, which is empty for one modality alone.
-Entry: TypeAlias = tuple[str, str]
+type Entry = tuple[str, str]
 
 _FIGURES = {"accuracy": ("Accuracy (%)", 100, 2), "macro_auc": ("Macro-AUC", 1, 4)}
 
@@ -43,7 +44,7 @@ def figures(
 
 def _draws(labels: Integers, by_seed: Floats) -> dict[str, Floats]:
     """Each figure on the patients themselves, and then on each resample."""
-    exact = [weighted_figures(labels, own, np.ones((1, len(labels)))) for own in by_seed]
+    exact = [weighted_metrics(labels, own, np.ones((1, len(labels)))) for own in by_seed]
     resampled = [bootstrap(labels, own) for own in by_seed]
     return {
         name: np.concatenate(
@@ -112,5 +113,4 @@ def _best_in_bold(values: pd.Series, figure: str) -> list[str]:
 
 
 def _section(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = ([str(cell) for cell in row] for row in (header, ["---"] * len(header), *rows))
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return f"### {title}\n\n{markdown_table(tuple(header), rows)}\n"

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmsub._util.arrays import Array, Floats, Integers
 from mmsub.slides.graphs import SlideGraph
-from mmsub.types import Array, Floats, Integers
 
 _TUMOUR, _LYMPHOCYTES, _STROMA = range(3)
 # The kinds that are shuffled among each other. The others keep to their own part of the map.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mmsub.files import replacing
-from mmsub.slides.extra import require_slides_extra
-from mmsub.types import Array, Floats
+from mmsub._util.arrays import Array, Floats
+from mmsub._util.files import replacing
+from mmsub.slides.settings import require_slides_extra
 
 # The study's sections that suit slides this small. They need no pretrained weights.
 IMAGE_SETTINGS: dict[str, Any] = {"encoder": "colour_texture", "patch_microns": 64}

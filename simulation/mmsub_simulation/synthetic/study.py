@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from mmsub.files import write_text
-from mmsub.progress import progress
+from mmsub._util.files import write_text
+from mmsub._util.progress import progress
 from mmsub_simulation.synthetic import tables
 from mmsub_simulation.synthetic.hospitals import CLASSES, class_numbers, draw_patients, holders_of
 from mmsub_simulation.synthetic.slides import GRAPH_SETTINGS, IMAGE_SETTINGS, write_slide

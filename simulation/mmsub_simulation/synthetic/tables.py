@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from mmsub.modalities._genes import gene_table
+from mmsub.modalities.cnv.genes import gene_table
 from mmsub_simulation.synthetic.hospitals import CLASSES, class_numbers
 
 # For each class in turn, the chance of an event.

@@ -1,0 +1,195 @@
+"""A hospital's folder: its keys, policy and approval, and the patients that it may use."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+
+from mmsub._util.errors import MmsubError, Problems
+from mmsub._util.files import write_durably
+from mmsub._util.progress import log
+from mmsub.data.cohort import Cohort
+from mmsub.data.data_file import load_data
+from mmsub.data.loading import read_cohort
+from mmsub.deployment.documents import (
+    Card,
+    Document,
+    Invitation,
+    SiteName,
+    results_folder,
+)
+from mmsub.federation.agreement import Agreement, SiteCard
+from mmsub.privacy.policy import Policy, load_policy
+from mmsub.study import Study
+from mmsub_client.gate.rules import check_budget
+from mmsub_client.gate.store import read_ledger
+
+if TYPE_CHECKING:
+    pass
+
+# The node key is in OpenSSH's form, which a stock SuperNode reads too.
+_NODE_FILE = "node.key"
+_MASK_FILE = "mask.key"
+# Whatever the policy's floor, fewer patients than this cannot consent to be shown apart.
+_FEWEST_LEFT_BEHIND = 10
+
+
+class Keys(NamedTuple):
+    node: ec.EllipticCurvePrivateKey
+    mask: X25519PrivateKey
+
+    @property
+    def public(self) -> dict[str, str]:
+        """As they stand on a card."""
+        node = self.node.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+        mask = self.mask.public_key().public_bytes_raw()
+        return {"node_key": node.decode(), "mask_key": mask.hex()}
+
+
+def make_keys(folder: Path) -> None:
+    """Keys that exist are kept: the site may be enrolled with them."""
+    folder.mkdir(exist_ok=True, mode=0o700)
+    node, mask = ec.generate_private_key(ec.SECP384R1()), X25519PrivateKey.generate()
+    unlocked = serialization.NoEncryption()
+    fresh = {
+        _NODE_FILE: node.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, unlocked),
+        _MASK_FILE: mask.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, unlocked),
+    }
+    for name, content in fresh.items():
+        if not (folder / name).exists():
+            write_durably(folder / name, content)
+    public = load_keys(folder).public["node_key"]
+    write_durably(folder / "node.pub", f"{public}\n".encode(), mode=0o644)
+
+
+def load_keys(folder: Path) -> Keys:
+    try:
+        node: Any = serialization.load_ssh_private_key((folder / _NODE_FILE).read_bytes(), None)
+        mask: Any = serialization.load_pem_private_key((folder / _MASK_FILE).read_bytes(), None)
+    except FileNotFoundError, ValueError, TypeError:
+        raise MmsubError(
+            f"A key in {folder} is missing or damaged. Restore it, or delete the folder, run "
+            "`mmsub client init` and enrol again."
+        ) from None
+    return Keys(node, mask)
+
+
+def read_local_cohort(study: Study, data_file: Path, allowed: Collection[str] | None) -> Cohort:
+    """All of the data file's patients as one site. Files of other modalities are not opened."""
+    data = load_data(data_file, study)
+    if data.site_modalities:
+        log.warning("site_modalities is for simulations. All of %s counts as one site.", data_file)
+    sources = {n: s for n, s in data.modalities.items() if allowed is None or n in allowed}
+    if not sources:
+        raise MmsubError(
+            f"{data_file} names no modality that the study, the policy and the site's card all "
+            "allow. Add one, and send the coordinator a new card."
+        )
+    labels = data.labels and data.labels.model_copy(update={"site_column": None})
+    own = data.model_copy(update={"labels": labels, "modalities": sources, "site_modalities": {}})
+    cohort = read_cohort(study, own, for_training=True)
+    held = [name for name, inputs in cohort.inputs.items() if len(inputs)]
+    return cohort.select(np.ones(len(cohort), dtype=bool), held)
+
+
+def mismatches(card: SiteCard, cohort: Cohort, study: Study, policy: Policy) -> list[str]:
+    """What the card promises and the data does not bear out."""
+    found = [
+        f"This site's card says that it holds {name}, but no usable patient in its data file has "
+        "that. Mend the data, or send the coordinator a new card."
+        for name in card.modalities
+        if name in study.modalities and name not in cohort.inputs
+    ]
+    floor = max(policy.min_patients, _FEWEST_LEFT_BEHIND)
+    if card.may_be_left_behind:
+        found += [
+            f"Going on without this site would show sums over its {len(inputs)} patients with "
+            f"{name}, and the floor is {floor}. Write 'may_be_left_behind: false' in the policy."
+            for name, inputs in cohort.inputs.items()
+            if len(inputs) < floor
+        ]
+    return found
+
+
+class Profile(Document):
+    what = "a hospital's file: check --folder, or run `mmsub client init`"
+
+    name: SiteName
+    data: Path
+    invitation: Invitation
+
+
+class Approval(Document):
+    what = "an approval from `mmsub client approve`"
+
+    fingerprint: str
+    agreement: Agreement
+
+
+class HospitalFolder:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.policy_file = self.folder / "policy.yaml"
+        self.card_file = self.folder / "card.json"
+        self.approval_file = self.folder / "approval.json"
+        self.store_folder = self.folder / "logbook"
+        self._profile_file = self.folder / "hospital.json"
+
+    @property
+    def profile(self) -> Profile:
+        return Profile.load(self._profile_file)
+
+    @property
+    def policy(self) -> Policy:
+        return load_policy(self.policy_file)
+
+    @property
+    def keys(self) -> Keys:
+        return load_keys(self.folder / "keys")
+
+    @property
+    def agreement(self) -> Agreement:
+        """The one that this site has approved."""
+        if not self.approval_file.exists():
+            raise MmsubError(
+                f"{self.profile.name} has approved no study. Run `mmsub client approve` on the "
+                "coordinator's agreement."
+            )
+        approval = Approval.load(self.approval_file)
+        if approval.agreement.fingerprint != approval.fingerprint:
+            raise MmsubError(
+                f"The study in {self.approval_file} is not the one that was approved: the file or "
+                "mmsub's version changed. Approve the coordinator's agreement again."
+            )
+        return approval.agreement
+
+    @property
+    def results(self) -> Path:
+        return results_folder(self.folder, self.agreement)
+
+    def examine(self, agreement: Agreement) -> tuple[Cohort, list[str]]:
+        """The patients that this site would use, and every reason why it must not."""
+        profile, policy = self.profile, self.policy
+        card = agreement.sites.get(profile.name)
+        if not card or card.model_dump(include=set(self.keys.public)) != self.keys.public:
+            raise MmsubError(
+                f"The agreement does not list {profile.name!r} with this site's keys. Send the "
+                f"coordinator {self.card_file}, and ask for a new agreement."
+            )
+        problems = Problems()
+        problems.found += policy.objections(agreement, profile.name)
+        if card != Card.load(self.card_file).site:
+            problems.add(
+                f"The agreement's entry for this site differs from {self.card_file}. Send the "
+                "coordinator that card, and ask for a new agreement."
+            )
+        ledger = read_ledger(self.store_folder)
+        with problems.caught():
+            check_budget(agreement.study, policy, ledger, ledger.latest(agreement.fingerprint))
+        cohort = read_local_cohort(agreement.study, profile.data, card.modalities)
+        return cohort, problems.found + mismatches(card, cohort, agreement.study, policy)

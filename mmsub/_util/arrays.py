@@ -1,0 +1,27 @@
+"""Names for arrays, and softmax, which SciPy has but is slow to import and to call."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+type Array = NDArray[Any]
+type Arrays = dict[str, Array]
+type Floats = NDArray[np.floating[Any]]
+type Integers = NDArray[np.integer[Any]]
+type Mask = NDArray[np.bool_]
+type Shapes = dict[str, tuple[int, ...]]
+
+
+def log_softmax(logits: Floats, axis: int = -1) -> Floats:
+    shifted = logits - logits.max(axis=axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
+
+
+def softmax(logits: Floats, axis: int = -1) -> Floats:
+    return np.exp(log_softmax(logits, axis))
+
+
+def log_prior(class_counts: Array) -> Floats:
+    """Half a patient is added to each class, so that an empty one stays finite."""
+    return log_softmax(np.log(class_counts + 0.5))

@@ -1,0 +1,108 @@
+"""Writing outputs so that a crash leaves no half-written file and nothing is replaced unasked."""
+
+import csv
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmsub._util.errors import MmsubError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def check_outputs(paths: Iterable[Path], *, overwrite: bool) -> None:
+    """Stop, before any work is done, if an output exists or cannot be written."""
+    for path in paths:
+        if path.exists() and not overwrite:
+            raise MmsubError(f"{path} already exists. Choose another --out, or add --overwrite.")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise MmsubError(f"{folder} is not a folder you can write to. Choose another --out.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield temporary
+        if temporary.is_dir() and path.is_dir():
+            previous = path.rename(temporary.with_name(f"{temporary.name}.previous"))
+            temporary.rename(path)
+            shutil.rmtree(previous)
+        else:
+            temporary.replace(path)
+    finally:
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
+        temporary.unlink(missing_ok=True)
+
+
+def write_durably(path: Path, content: bytes, *, mode: int = 0o600) -> None:
+    """Write a file that survives a power cut once this returns. Only its owner can read it."""
+    with replacing(path) as temporary:
+        temporary.touch(mode)
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Write a table whose text a spreadsheet will not run as a formula."""
+    table = table.map(_as_text).rename(columns=_as_text)
+    with replacing(path) as temporary:
+        table.to_csv(temporary, index=False, quoting=csv.QUOTE_MINIMAL)
+
+
+def _as_text(value: Any) -> Any:
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
+
+
+def check_format_version(found: object, supported: int, *, origin: object) -> None:
+    """Refuse stored data that this release cannot read whole."""
+    if found != supported:
+        raise MmsubError(
+            f"{origin} has format version {found}, and this mmsub reads version {supported}. "
+            "Upgrade mmsub."
+        )
+
+
+def read_stored_json(path: Path, format_version: int, *, what: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        found = content["format_version"]
+    except OSError, ValueError, KeyError, TypeError, RecursionError:
+        raise MmsubError(
+            f"{path.parent} is not {what}: {path.name} is missing or damaged. Check the path."
+        ) from None
+    check_format_version(found, format_version, origin=path)
+    return content
+
+
+def shipped_configs() -> Path:
+    """A wheel holds the shipped studies and examples inside the package, a checkout beside it."""
+    package = Path(__file__).parents[1]
+    return (package if (package / "configs").is_dir() else package.parent) / "configs"

@@ -1,0 +1,36 @@
+"""`mmsub predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmsub._util.errors import MmsubError
+from mmsub.cli.options import DataOption, ModelArgument, OverwriteOption
+
+_OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".tsv", ".json")
+
+
+def register(app: typer.Typer) -> None:
+    @app.command()
+    def predict(
+        model: ModelArgument,
+        data: DataOption,
+        out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+        overwrite: OverwriteOption = False,
+    ) -> None:
+        """Predict subtypes from whichever modalities the data file names."""
+        from mmsub._util.files import check_outputs, write_csv
+        from mmsub.trained import prediction
+
+        if out.is_dir() or out.suffix.lower() in _OTHER_FORMATS:
+            example = out / "predictions.csv" if out.is_dir() else out.with_suffix(".csv")
+            raise MmsubError(f"predict writes one CSV file. Give --out a name such as {example}.")
+        check_outputs([out], overwrite=overwrite)
+        table = prediction.predict(model, data)
+        write_csv(out, table)
+        typer.echo(f"Predicted {(table.predicted != '').sum()} of {len(table)} patients: {out}")
+        typer.echo(
+            f"Uncertain, with more than one class in the set: {table.uncertain.sum()}. "
+            f"With input far from the training data: {(table.unusual != '').sum()}."
+        )

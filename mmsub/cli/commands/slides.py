@@ -1,0 +1,44 @@
+"""`mmsub slides`."""
+
+from typing import Annotated
+
+import typer
+
+from mmsub._util.errors import MmsubError
+from mmsub.cli.options import DataOption, SetOption, StudyOrModelArgument, parse_overrides, study_in
+
+_FAILURES_SHOWN = 20
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(slides)
+
+
+def slides(
+    study: StudyOrModelArgument,
+    data: DataOption,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=256, help="How many local processes to use.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")
+    ] = None,
+    assignments: SetOption = None,
+) -> None:
+    """Turn slide files into cached patch features and graphs."""
+    from mmsub.slides.prepare import prepare_slides
+
+    overrides = parse_overrides(assignments)
+    table = prepare_slides(
+        study_in(study), data, workers=workers, scheduler=scheduler, overrides=overrides
+    )
+    for modality, rows in table.groupby("modality", sort=False):
+        counts = (f"{count} {status}" for status, count in rows.status.value_counts().items())
+        typer.echo(f"{modality}: {', '.join(counts)}")
+        failed = rows[rows.status == "failed"]
+        for row in failed.head(_FAILURES_SHOWN).itertuples():
+            typer.echo(f"  {row.slide}: {row.detail}")
+        typer.echo(f"  Every slide's result is in {rows.report.iloc[0]}")
+    usable = table.status.isin(("prepared", "cached")).groupby(table.modality).any()
+    if not usable.all():
+        raise MmsubError(f"No slide is usable for {usable.idxmin()}. See the reasons above.")

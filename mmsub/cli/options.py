@@ -1,0 +1,48 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mmsub._util.errors import MmsubError
+from mmsub.study import StudyLike
+
+StudyArgument = Annotated[
+    Path,
+    typer.Argument(metavar="STUDY", help="A study file, or a shipped one by name: tcga_brca."),
+]
+StudyOrModelArgument = Annotated[
+    Path,
+    typer.Argument(metavar="STUDY", help="A study file, a shipped study's name or a model folder."),
+]
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")]
+DataOption = Annotated[Path, typer.Option("--data", help="A data file: where your files are.")]
+OutFolderOption = Annotated[Path, typer.Option("--out", help="The folder to write to.")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a study key. Can be repeated."),
+]
+
+
+def study_in(path: Path) -> StudyLike:
+    """Whoever is given only a model still has to check files and prepare slides for it."""
+    if not any((folder / "model.json").is_file() for folder in (path, path / "model")):
+        return path
+    from mmsub.trained.model_folder import load_model
+
+    return load_model(path).study
+
+
+def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
+    """Turn each `--set key=value` into a dotted key and its YAML value."""
+    from mmsub.settings import parse_yaml
+
+    overrides = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise MmsubError(f"--set {assignment} has no value. Write it as key=value.")
+        overrides[key.strip()] = parse_yaml(value, origin=f"--set {key}")
+    return overrides

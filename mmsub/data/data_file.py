@@ -1,0 +1,57 @@
+"""The data file: where a site's files are, and how they map to the study. It stays at the site."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, SerializeAsAny
+
+from mmsub._util.errors import Problems
+from mmsub.readers.sources import Labels, PatientIdRules
+from mmsub.settings import Settings, Text, Texts, parse_settings, read_yaml, unknown_name
+from mmsub.study import Study
+
+
+class DataFile(Settings):
+    """A site's files. `load_data` turns each of `modalities` into that modality's source."""
+
+    labels: Labels | None = None
+    modalities: dict[str, SerializeAsAny[Any]] = Field(min_length=1)
+    patient_ids: PatientIdRules = Field(default_factory=PatientIdRules)
+    site_modalities: dict[Text, Texts] = Field(default_factory=dict)
+
+
+type DataLike = DataFile | Mapping[str, Any] | Path | str
+
+
+def load_data(data: DataLike, study: Study) -> DataFile:
+    """Load a data file for `study`. Its paths are relative to the file."""
+    origin: object = "The data"
+    context = {}
+    if isinstance(data, str | Path):
+        origin, context = data, {"folder": Path(data).parent}
+        data = read_yaml(Path(data))
+    if not isinstance(data, DataFile):
+        values = dict(data) if isinstance(data, Mapping) else data
+        data = parse_settings(DataFile, values, origin=origin, context=context)
+
+    problems = Problems()
+    sources: dict[str, Settings] = {}
+    # One data file can serve several studies. A spare name is no typo if none is lacking.
+    spare = set(data.modalities) if set(study.modalities) <= set(data.modalities) else set()
+    for name, section in data.modalities.items():
+        if name in study.modalities:
+            source_type = study.modalities[name].source_type
+            if "path" in source_type.model_fields and not isinstance(section, dict | Settings):
+                section = {"path": section}
+            with problems.caught():
+                where = f"{origin}: modalities.{name}"
+                sources[name] = parse_settings(source_type, section, origin=where, context=context)
+    named = [*data.modalities, *(name for held in data.site_modalities.values() for name in held)]
+    for name in dict.fromkeys(named):
+        if name not in study.modalities and name not in spare:
+            problems.add(f"{origin}: {unknown_name('modality', name, list(study.modalities))}")
+    if data.site_modalities and not (data.labels and data.labels.site_column):
+        problems.add(f"{origin}: site_modalities needs the sites. Add labels.site_column.")
+    problems.raise_if_any()
+    return data.model_copy(update={"modalities": sources})

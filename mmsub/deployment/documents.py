@@ -1,0 +1,170 @@
+"""The three files that a coordinator and its hospitals hand each other. All are public."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from pydantic import AfterValidator, StringConstraints, model_validator
+
+from mmsub._util.errors import MmsubError
+from mmsub._util.files import check_format_version, write_durably
+from mmsub._version import __version__
+from mmsub.federation.agreement import Agreement, SiteCard
+from mmsub.settings import Settings, parse_settings
+from mmsub.study import Study
+
+FORMAT_VERSION = 1
+MAX_DOCUMENT_BYTES = 8 << 20
+DEFAULT_PORT = 9443
+
+_ADDRESS = re.compile(r"(?:https://)?([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(address.strip().lower())
+    if not found or not 0 < int(found[2] or DEFAULT_PORT) < 1 << 16:
+        raise MmsubError(f"{address!r} is not an address. Write it as host.example.org:9443.")
+    return found[1].strip("[]"), int(found[2] or DEFAULT_PORT)
+
+
+def _whole_address(address: str) -> str:
+    host, port = split_address(address)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("A site's name must be one line of printable text. Choose another.")
+    return name
+
+
+def _certificates(text: str) -> str:
+    """Only the certificates of a PEM file, so that a private key beside them is not passed on."""
+    try:
+        found = x509.load_pem_x509_certificates(text.encode())
+    except ValueError:
+        raise ValueError("This is not a certificate in PEM form. Check the file.") from None
+    return "".join(one.public_bytes(serialization.Encoding.PEM).decode() for one in found)
+
+
+Address = Annotated[str, AfterValidator(_whole_address)]
+Authority = Annotated[str, AfterValidator(_certificates)]
+SiteName = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=100),
+    AfterValidator(_printable),
+]
+
+
+def node_public_key(card: SiteCard) -> ec.EllipticCurvePublicKey:
+    try:
+        key = serialization.load_ssh_public_key(card.node_key.encode())
+    except ValueError, UnsupportedAlgorithm:
+        key = None
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ValueError("A node_key is damaged. Ask that hospital for its card again.")
+    return key
+
+
+class Document(Settings):
+    """A JSON file with a format version. `what` names it in errors."""
+
+    what: ClassVar[str]
+    # Another release may give the same study another meaning, and so another fingerprint.
+    needs_same_release: ClassVar[bool] = False
+
+    def save(self, path: Path) -> Path:
+        stamp = {"format_version": FORMAT_VERSION, "kind": type(self).__name__}
+        content = {**stamp, "mmsub": __version__, **self.model_dump(mode="json")}
+        write_durably(path, json.dumps(content, indent=1).encode() + b"\n", mode=0o644)
+        return path
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        values = _read_json(Path(path), cls.what)
+        if values.pop("kind", None) != cls.__name__:
+            raise MmsubError(f"{path} is not {cls.what}. Check that it is the right file.")
+        check_format_version(values.pop("format_version", None), FORMAT_VERSION, origin=path)
+        release = values.pop("mmsub", None)
+        if cls.needs_same_release and release != __version__:
+            raise MmsubError(
+                f"{path} was made by mmsub {release!r}, and this is {__version__}. Install the "
+                "same version everywhere."
+            )
+        return parse_settings(cls, values, origin=path)
+
+
+def _read_json(path: Path, what: str) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_DOCUMENT_BYTES + 1)
+    except OSError as error:
+        raise MmsubError(f"Cannot read {path}: {error.strerror}. It should be {what}.") from None
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise MmsubError(f"{path} is over {MAX_DOCUMENT_BYTES >> 20} MB, so it is not {what}.")
+    try:
+        return {**json.loads(content)}
+    except ValueError, TypeError, RecursionError:
+        raise MmsubError(f"{path} is damaged, or is not {what}. Get it again.") from None
+
+
+class Invitation(Document):
+    """From the coordinator. Without an `authority`, a hospital trusts those of its system."""
+
+    what = "an invitation from `mmsub server init`"
+
+    address: Address
+    authority: Authority | None
+    study: Study
+
+
+class Card(Document):
+    """From a hospital: its name, public keys, modalities and consents."""
+
+    what = "a hospital's card from `mmsub client init`"
+
+    name: SiteName
+    site: SiteCard
+
+    @model_validator(mode="after")
+    def _check_key(self) -> Self:
+        node_public_key(self.site)
+        return self
+
+
+class Proposal(Document):
+    """From the coordinator, once it has the cards: what each hospital is asked to approve."""
+
+    what = "an agreement from `mmsub server propose`"
+    needs_same_release = True
+
+    agreement: Agreement
+
+    @model_validator(mode="after")
+    def _check_sites(self) -> Self:
+        for name in self.agreement.sites:
+            _printable(name)
+        check_distinct(self.agreement.sites)
+        return self
+
+
+def check_distinct(sites: dict[str, SiteCard]) -> None:
+    """One hospital under two names would count twice toward every floor."""
+    owners: dict[object, str] = {}
+    for name, card in sites.items():
+        for mark in (name.casefold(), card.mask_key, node_public_key(card).public_numbers()):
+            if (owner := owners.setdefault(mark, name)) != name:
+                raise MmsubError(
+                    f"{name!r} has the name or a key of {owner!r}. Each hospital needs its own, "
+                    "from `mmsub client init` in a folder of its own."
+                )
+
+
+def results_folder(folder: Path, agreement: Agreement) -> Path:
+    """Each training has its own, so that none replaces an earlier model."""
+    return folder / "results" / agreement.fingerprint[:12]

@@ -1,0 +1,59 @@
+"""Named arrays with a little JSON: the form in which fitted things travel and are stored."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from mmsub._util.arrays import Array
+from mmsub._util.errors import MmsubError
+
+
+class ArrayBundle:
+    """Arrays and JSON that never change once packed, so that their digest can stand for them."""
+
+    def __init__(self, arrays: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> None:
+        self.arrays = {name: np.asarray(arrays[name], order="C") for name in sorted(arrays)}
+        self.meta = dict(meta or {})
+
+    def __getitem__(self, name: str) -> Array:
+        return self.arrays[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+    @cached_property
+    def label(self) -> str:
+        """JSON that says all but the arrays' values."""
+        arrays = {name: [array.dtype.str, array.shape] for name, array in self.arrays.items()}
+        return json.dumps({"meta": self.meta, "arrays": arrays}, sort_keys=True, allow_nan=False)
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.label.encode())
+        for array in self.arrays.values():
+            digest.update(array.data)
+        return digest.hexdigest()
+
+    def save(self, path: Path) -> None:
+        path.touch()
+        usual_mode = path.stat().st_mode
+        save_file(self.arrays, path, metadata={"meta": json.dumps(self.meta, sort_keys=True)})
+        # safetensors makes a file that only its owner can read, whatever the umask.
+        path.chmod(usual_mode)
+
+    @classmethod
+    def load(cls, path: Path) -> ArrayBundle:
+        try:
+            with safe_open(path, framework="numpy") as file:
+                names = file.keys()
+                arrays = {name: file.get_tensor(name) for name in names}
+                return cls(arrays, json.loads(file.metadata()["meta"]))
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise MmsubError(f"{path} is missing or damaged ({error}). Copy it again.") from None

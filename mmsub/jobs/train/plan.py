@@ -1,0 +1,52 @@
+"""What a training releases, with which noise, and in how many rounds."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from mmsub.federation.question import Noise
+from mmsub.learning.base import fusion_of, model_of
+from mmsub.privacy.accounting import Release, Releases, plan_noise
+from mmsub.study import Study
+
+# The models spend the training patients' budget, and what follows them the held-out patients'.
+_INVENTORY_SHARE = 0.03
+_FUSION_SHARE = 0.4
+# The layouts, the inventory, calibration and evaluation, and the delivery of the model.
+_OTHER_ROUNDS = 17
+
+
+def plan_privacy(study: Study, modalities: Iterable[str]) -> dict[str, Noise]:
+    """The noise for each release of a training of `modalities`."""
+    privacy = study.privacy
+    if privacy.epsilon is None:
+        return {}
+    releases = planned_releases(study, modalities)
+    return plan_noise(releases, epsilon=privacy.epsilon, delta=privacy.delta)
+
+
+def planned_releases(study: Study, modalities: Iterable[str]) -> Releases:
+    """Raises where the study alone shows that it cannot be trained with differential privacy."""
+    rest = 1 - _INVENTORY_SHARE
+    releases = {
+        "inventory": Release("all", _INVENTORY_SHARE),
+        "assessment": Release("held_out", rest - _FUSION_SHARE),
+        **_part("fusion", fusion_of(study).releases(), _FUSION_SHARE),
+    }
+    weights = {name: study.modalities[name].budget_weight for name in modalities}
+    for name, weight in weights.items():
+        section, share = study.modalities[name], rest * weight / sum(weights.values())
+        releases |= _part(f"modalities.{name}", model_of(study, name).releases(), share)
+        model_of(study, name).check_private_size(name, study, len(section.feature_names() or ()))
+    return releases
+
+
+def _part(prefix: str, releases: Releases, share: float) -> dict[str, Release]:
+    return {
+        f"{prefix}.{name}": replace(release, share=share * release.share)
+        for name, release in releases.items()
+    }
+
+
+def most_rounds(study: Study) -> int:
+    models = max(model_of(study, name).most_rounds() for name in study.modalities)
+    return models + fusion_of(study).most_rounds() + _OTHER_ROUNDS

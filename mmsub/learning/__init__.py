@@ -1,0 +1,1 @@
+"""What models and fusions share: their base classes, the counts, and feature statistics."""

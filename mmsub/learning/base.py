@@ -1,0 +1,158 @@
+"""What every model and every fusion provides, and running a study's models on a cohort."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+from mmsub._util.arrays import Floats, Integers
+from mmsub._util.errors import MmsubError
+from mmsub.data.cohort import Cohort
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Steps
+from mmsub.federation.site import Site
+from mmsub.inputs import Inputs
+from mmsub.learning.outputs import (
+    Outputs,
+)
+from mmsub.learning.training import Training
+from mmsub.privacy.accounting import Releases
+from mmsub.study import Study
+from mmsub.study.plugins import FusionSettings, ModelSettings
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One modality's model.
+
+    Attributes:
+        final: What ships. Its array `log_prior` is the class prior that its logits carry.
+        held_out: What gives logits for patients that it was not fitted on, with a `log_prior` too.
+            It stays out of the model folder. With one held-out split, it is `final`.
+        summary: JSON for the report. `curve` holds the training loss of each round.
+    """
+
+    final: ArrayBundle
+    held_out: ArrayBundle
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+class Model(ModelSettings):
+    """Turns one modality's inputs into logits. Its fields are the study's `model` section."""
+
+    # Whether its fitted `weights` are a row for each scaled feature that is `kept`, then a bias.
+    is_linear: ClassVar[bool] = False
+
+    @abstractmethod
+    def train(self, modality: str, training: Training) -> Steps[Trained]:
+        """Runs at the coordinator, and learns from totals alone."""
+
+    @abstractmethod
+    def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
+        """Patients by classes."""
+
+    @abstractmethod
+    def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
+        """The intermediate representation: one row for each patient."""
+
+    @abstractmethod
+    def most_rounds(self) -> int:
+        """The most round trips that `train` can take. Sites refuse more."""
+
+    def held_out_logits(
+        self, held_out: ArrayBundle, inputs: Inputs, folds: Integers, study: Study
+    ) -> Floats:
+        """Logits of patients who were held out, given their inner folds."""
+        return self.logits(held_out, inputs, study)
+
+    def check_private_size(self, modality: str, study: Study, width: int) -> None:
+        """Raise if it is too large for differential privacy on `width` features: 0 if unknown."""
+
+    def releases(self) -> Releases:
+        """What `train` releases under differential privacy, with shares that add up to 1."""
+        raise MmsubError(
+            f"The {self.kind} model cannot be trained with differential privacy. Choose another "
+            "model, or remove privacy.epsilon."
+        )
+
+
+class Fusion(FusionSettings):
+    """Joins the outputs of whichever modalities a patient has."""
+
+    needs_representations: ClassVar[bool] = False
+
+    @abstractmethod
+    def train(self, held_out: Mapping[str, ArrayBundle], training: Training) -> Steps[ArrayBundle]:
+        """Fit on held-out patients, given each modality's `Trained.held_out`."""
+
+    @abstractmethod
+    def logits(self, fitted: ArrayBundle, outputs: Outputs, study: Study) -> Floats:
+        """Patients by classes. Each patient has at least one modality."""
+
+    @abstractmethod
+    def most_rounds(self) -> int:
+        """The most round trips that `train` can take. Sites refuse more."""
+
+    def releases(self) -> Releases:
+        """What `train` releases under differential privacy, with shares that add up to 1."""
+        raise MmsubError(
+            f"The {self.kind} fusion cannot be trained with differential privacy. Use "
+            "weighted_logits, or remove privacy.epsilon."
+        )
+
+
+def model_of(study: Study, modality: str) -> Model:
+    return cast(Model, study.modalities[modality].model)
+
+
+def fusion_of(study: Study) -> Fusion:
+    return cast(Fusion, study.fusion)
+
+
+def compute_outputs(
+    study: Study,
+    fitted: Mapping[str, ArrayBundle],
+    cohort: Cohort,
+    *,
+    folds: Integers | None = None,
+) -> Outputs:
+    """Run each model on the cohort. With `folds`, `fitted` holds the held-out models."""
+    modalities = tuple(fitted)
+    logits = np.zeros((len(cohort), len(modalities), len(study.classes)))
+    representations = {}
+    for column, (name, bundle) in enumerate(fitted.items()):
+        if not len(cohort.inputs.get(name, ())):
+            continue
+        model, inputs, rows = model_of(study, name), cohort.inputs[name], cohort.rows[name]
+        if folds is None:
+            logits[rows, column] = model.logits(bundle, inputs, study)
+        else:
+            logits[rows, column] = model.held_out_logits(bundle, inputs, folds[rows], study)
+        if fusion_of(study).needs_representations:
+            represented = model.represent(bundle, inputs, study)
+            representations[name] = np.zeros((len(cohort), represented.shape[1]), np.float32)
+            representations[name][rows] = represented
+    log_priors = np.stack([bundle["log_prior"] for bundle in fitted.values()])
+    return Outputs(modalities, cohort.present(modalities), logits, log_priors, representations)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A site's held-out patients who have a modality. `rows` are theirs in the site's cohort."""
+
+    outputs: Outputs
+    labels: Integers
+    rows: Integers
+
+
+def held_out_at(site: Site, held_out: Mapping[str, ArrayBundle]) -> HeldOut:
+    def compute() -> HeldOut:
+        chosen = site.members(site.study.held_out_group)
+        chosen = chosen & site.cohort.present(tuple(held_out)).any(axis=1)
+        cohort = site.cohort.select(chosen)
+        outputs = compute_outputs(site.study, held_out, cohort, folds=site.folds[chosen])
+        return HeldOut(outputs, cohort.labels, np.flatnonzero(chosen))
+
+    return site.cached(tuple((name, bundle.digest) for name, bundle in held_out.items()), compute)

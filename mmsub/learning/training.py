@@ -1,0 +1,205 @@
+"""What a training starts from: the features that the sites agree on, and counts of patients."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes
+from mmsub._util.errors import MmsubError
+from mmsub.federation.agreement import Roster
+from mmsub.federation.question import Noise, PatientSum, Question, Scope, Steps, ask, together
+from mmsub.federation.runner import Runner
+from mmsub.federation.site import Site
+from mmsub.inputs import Inputs
+from mmsub.learning.outputs import combination_names, combination_numbers
+from mmsub.study import Study
+
+_WIDTH_BYTES = 4
+_HASH_BYTES = 8
+# All that five modalities have.
+_MOST_COMBINATIONS = 31
+
+
+@dataclass(frozen=True)
+class FeatureSchema:
+    """The number of compact features, and a hash of what they mean."""
+
+    width: int
+    digest: str
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> FeatureSchema:
+        digest = hashlib.sha256(inputs.layout.encode()).digest()[:_HASH_BYTES]
+        return cls(inputs.features.shape[1], digest.hex())
+
+
+class LayoutBits(Question):
+    """Each bit of the layout sums to none or all of the sites exactly when they agree."""
+
+    reads_patients = False
+
+    modality: str
+
+    def scopes(self) -> list[Scope]:
+        return [Scope((self.modality,), None)]
+
+    def shapes(self, study: Study) -> Shapes:
+        return {"sites": (), "bits": (8 * (_WIDTH_BYTES + _HASH_BYTES),)}
+
+    def answer(self, site: Site) -> Arrays:
+        layout = FeatureSchema.of(site.inputs(self.modality))
+        packed = layout.width.to_bytes(_WIDTH_BYTES) + bytes.fromhex(layout.digest)
+        return {"sites": np.array(1), "bits": np.unpackbits(np.frombuffer(packed, np.uint8))}
+
+
+def agree_on_layouts(modalities: Iterable[str]) -> Steps[dict[str, FeatureSchema]]:
+    return together({name: _agree_on_layout(name) for name in modalities})
+
+
+def _agree_on_layout(modality: str) -> Steps[FeatureSchema]:
+    total = yield from ask(LayoutBits(modality=modality))
+    if not ((total["bits"] == 0) | (total["bits"] == total["sites"])).all():
+        raise MmsubError(
+            f"The sites' {modality} features differ in their number, columns, encoder or settings. "
+            "Each site should run 'mmsub check', and prepare its files with the study's settings."
+        )
+    packed = np.packbits(total["bits"] > 0).tobytes()
+    return FeatureSchema(int.from_bytes(packed[:_WIDTH_BYTES]), packed[_WIDTH_BYTES:].hex())
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Study-wide counts. Under differential privacy they are noisy, and rounded.
+
+    Attributes:
+        classes: Patients in each class.
+        modality_classes: The same, among those who have each modality.
+        modality_folds: For each modality, its patients in each inner fold.
+        held_out_combinations: Held-out patients by the exact combination that they have, numbered
+            over the keys of `layouts`.
+    """
+
+    layouts: Mapping[str, FeatureSchema]
+    classes: Integers
+    modality_classes: Mapping[str, Integers]
+    modality_folds: Mapping[str, Integers]
+    held_out_combinations: Integers
+
+    def patients(self, modality: str) -> int:
+        return int(self.modality_classes[modality].sum())
+
+    def held_out_with(self, combination: int) -> int:
+        """Held-out patients who have at least the modalities of `combination`, and at least one."""
+        numbers = np.arange(len(self.held_out_combinations))
+        covered = (numbers & combination == combination) & (numbers > 0)
+        return int(self.held_out_combinations[covered].sum())
+
+
+class PatientCounts(PatientSum):
+    modalities: tuple[str, ...]
+
+    def scopes(self) -> list[Scope]:
+        return [Scope((), None)]
+
+    def shapes(self, study: Study) -> Shapes:
+        count = len(self.modalities)
+        return {
+            "classes": (count + 1, len(study.classes)),
+            "folds": (count, study.inner_folds),
+            "combinations": (2**count,),
+        }
+
+    def sensitivity(self) -> float:
+        return math.sqrt(2 * len(self.modalities) + 2)
+
+    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
+        study, present = site.study, site.cohort.present(self.modalities)
+        counted = np.column_stack([present, present.any(axis=1)])
+        classes = site.cohort.labels[:, None] == np.arange(len(study.classes))
+        folds = site.folds[:, None] == np.arange(study.inner_folds)
+        combinations = combination_numbers(present)[:, None] == np.arange(2 ** present.shape[1])
+        parts = [
+            *(classes & has[:, None] for has in counted.T),
+            *(folds & has[:, None] for has in present.T),
+            combinations & site.members(study.held_out_group)[:, None],
+        ]
+        yield np.hstack(parts)[chosen].astype(np.float32)
+
+
+def take_inventory(layouts: Mapping[str, FeatureSchema], noise: Noise | None) -> Steps[Inventory]:
+    modalities = tuple(layouts)
+    question = PatientCounts(modalities=modalities, noise=noise)
+    total = yield from ask(question)
+    if noise:
+        # Most combinations have nobody, and their noise would otherwise add up to many patients.
+        deviation = noise.multiplier * question.sensitivity()
+        faint = total["combinations"] < min(2 * deviation, total["combinations"][1:].max())
+        shares = np.where(faint, 0, total["combinations"].clip(1))
+        shares[0] = 0
+        # The class counts give the number of held-out patients with less noise than these do.
+        held_out = total["classes"][-1].sum() / total["folds"].shape[1]
+        total["combinations"] = held_out * shares / shares.sum()
+    counts = {name: np.rint(values).clip(0).astype(np.int64) for name, values in total.items()}
+    return Inventory(
+        layouts=layouts,
+        classes=counts["classes"][-1],
+        modality_classes=dict(zip(modalities, counts["classes"][:-1], strict=True)),
+        modality_folds=dict(zip(modalities, counts["folds"], strict=True)),
+        held_out_combinations=counts["combinations"],
+    )
+
+
+@dataclass(frozen=True)
+class Training:
+    """Handed to every model and fusion.
+
+    Attributes:
+        noise: The plan under differential privacy, and otherwise empty. Its keys are `inventory`,
+            `assessment`, `fusion.<release>` and `modalities.<modality>.<release>`.
+    """
+
+    study: Study
+    roster: Roster
+    inventory: Inventory
+    noise: Mapping[str, Noise]
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        """Those that are trained: the study's, less optional ones that nobody holds."""
+        return tuple(self.inventory.layouts)
+
+    def own_combinations(self) -> list[int]:
+        """Those that get totals of their own: single modalities first, then the commonest."""
+        counts = self.inventory.held_out_combinations
+        ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
+        return sorted([n for n in ranked if self.may_single_out(n)][:_MOST_COMBINATIONS])
+
+    def may_single_out(self, combination: int) -> bool:
+        """Whether the floors allow totals over the held-out patients with these modalities."""
+        floor = self.study.privacy.min_patients
+        patients = self.inventory.held_out_with(combination)
+        if patients < floor or self.roster.objectors(
+            combination_names(combination, self.modalities)
+        ):
+            return False
+        # Where its patients have nothing else, the same sum over all patients can be subtracted.
+        others = self.inventory.held_out_with(0) - patients
+        has_only_these = patients == self.inventory.held_out_combinations[combination]
+        return not (has_only_these and 0 < others < floor)
+
+
+def start_training(
+    runner: Runner,
+    modalities: Iterable[str],
+    noise: Mapping[str, Noise],
+    *,
+    check_layouts: Callable[[Mapping[str, FeatureSchema]], None] = lambda layouts: None,
+) -> Training:
+    """Layouts have a round of their own, so that sites whose files do not fit spend no privacy."""
+    layouts = runner.run("layouts", agree_on_layouts(modalities))
+    check_layouts(layouts)
+    inventory = runner.run("inventory", take_inventory(layouts, noise.get("inventory")))
+    return Training(runner.agreement.study, runner.roster, inventory, noise)

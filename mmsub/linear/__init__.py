@@ -1,1 +1,0 @@
-"""The default recipe: penalised multinomial models on compact features, from sums."""

@@ -1,0 +1,68 @@
+"""Networks on each patient's bag of patch features."""
+
+import numpy as np
+from pydantic import Field
+
+from mmsub._util.arrays import Floats, Integers
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Steps
+from mmsub.inputs import Inputs
+from mmsub.learning.scaling import public_scaling, scaled
+from mmsub.learning.statistics import fit_scaling
+from mmsub.learning.training import Training
+from mmsub.networks.model import NetworkModel
+from mmsub.networks.network import Batch, Batcher, Dropout, Widths, dense_weights
+from mmsub.study import Study
+
+# Past this, a site reads a bag from its disk each time.
+_BYTES_KEPT = 1 << 30
+
+
+class BagNetwork(NetworkModel):
+    """Its module takes the patches of a batch as one array, and the size of each bag.
+
+    Attributes:
+        max_patches: Each training step sees at most this many of a patient's patches, at random.
+    """
+
+    hidden: Widths = (128,)
+    dropout: Dropout = 0.5
+    max_patches: int = Field(default=512, ge=1)
+
+    def set_up(self, modality: str, training: Training) -> Steps[ArrayBundle]:
+        """Patches are scaled as the patients' means are, so that no bag outweighs another."""
+        if training.noise:
+            return public_scaling(None, training.inventory.layouts[modality].width)
+        return ArrayBundle((yield from fit_scaling(modality, training))[0])
+
+    def batcher(
+        self, setup: ArrayBundle, inputs: Inputs, study: Study, *, learning: bool
+    ) -> Batcher:
+        import torch
+
+        kept: dict[int, Floats] = {}
+        room = _BYTES_KEPT
+
+        def bag(row: int) -> Floats:
+            nonlocal room
+            patches = kept.get(row)
+            if patches is None:
+                patches = scaled(setup, inputs.details[row].features())
+                if patches.nbytes <= room:
+                    kept[row], room = patches, room - patches.nbytes
+            if learning and len(patches) > self.max_patches:
+                return patches[torch.randperm(len(patches))[: self.max_patches].numpy()]
+            return patches
+
+        def batch(rows: Integers) -> Batch:
+            bags = [bag(row) for row in rows.tolist()]
+            return np.concatenate(bags), np.array([len(patches) for patches in bags])
+
+        return batch
+
+    def hidden_weights(self, modality: str, study: Study, width: int) -> int:
+        return dense_weights(width, *self.hidden)
+
+    def patch_scores(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> list[Floats]:
+        """For each patient, patches by classes: the logits that each patch stands for."""
+        return self.scores_by_patient(fitted, inputs, study, [len(bag) for bag in inputs.details])

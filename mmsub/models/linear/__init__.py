@@ -1,0 +1,67 @@
+"""A penalised multinomial model on a modality's compact features."""
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from mmsub._util.arrays import Floats, Integers
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Steps
+from mmsub.inputs import Inputs
+from mmsub.learning.base import Model, Trained
+from mmsub.learning.scaling import prepare
+from mmsub.learning.training import Training
+from mmsub.models.linear.private import private_releases, train_privately
+from mmsub.models.linear.solver import solve
+from mmsub.privacy.accounting import Releases
+from mmsub.study import Study
+
+_STATISTICS_ROUNDS = 4
+
+
+class Linear(Model):
+    """Its `weights` are features by classes, with the intercept in the last row.
+
+    Attributes:
+        penalties: Candidates for the ridge penalty on the summed log-loss, per feature.
+        private_steps: The number of gradient steps under differential privacy.
+    """
+
+    cross_fitted = True
+    is_linear = True
+
+    penalties: tuple[PositiveFloat, ...] = Field(
+        default=(0.03, 0.1, 0.3, 1, 3, 10), min_length=1, max_length=32
+    )
+    max_rounds: int = Field(default=200, ge=1)
+    private_steps: int = Field(default=25, ge=1)
+
+    def train(self, modality: str, training: Training) -> Steps[Trained]:
+        if training.noise:
+            return train_privately(modality, training, steps=self.private_steps)
+        return solve(modality, training, penalties=self.penalties, max_rounds=self.max_rounds)
+
+    def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
+        return (
+            self.represent(fitted, inputs, study) @ fitted["weights"][:-1] + fitted["weights"][-1]
+        )
+
+    def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
+        return prepare(fitted, inputs.features)
+
+    def held_out_logits(
+        self, held_out: ArrayBundle, inputs: Inputs, folds: Integers, study: Study
+    ) -> Floats:
+        if study.privacy.epsilon is not None:
+            return self.logits(held_out, inputs, study)
+        weights = held_out["weights"]
+        by_fold = self.represent(held_out, inputs, study) @ weights[:, :-1] + weights[:, -1:]
+        return by_fold[folds, np.arange(len(inputs))]
+
+    def most_rounds(self) -> int:
+        return _STATISTICS_ROUNDS + max(self.max_rounds, self.private_steps)
+
+    def releases(self) -> Releases:
+        return private_releases(self.private_steps)
+
+
+PLUGIN = Linear

@@ -1,0 +1,107 @@
+"""A pretrained text encoder's files. Sites hold them, so a coordinator needs no transformers."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from mmsub._util.arrays import Array, Arrays, Shapes
+from mmsub._util.errors import MmsubError
+from mmsub.federation.question import Question, Scope, Steps, ask
+from mmsub.federation.site import Site
+from mmsub.study import Study
+
+_ARCHITECTURES = ("bert", "roberta", "xlm-roberta")
+_FILES = ("config.json", "tokenizer.json", "model.safetensors")
+_MAX_DESCRIPTION_BYTES = 32 << 20
+_DIGEST_BYTES = 32
+
+
+def check_architecture(config: Mapping[str, Any]) -> None:
+    if (found := config.get("model_type")) not in _ARCHITECTURES:
+        raise MmsubError(
+            f"The text model is a {found}. Choose one of: {', '.join(_ARCHITECTURES)}."
+        )
+
+
+def pretrained_folder(name: str) -> Path:
+    """A folder, or a repository of the Hugging Face Hub, which is contacted only once."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    folder = Path(name).expanduser()
+    try:
+        if not folder.is_dir():
+            cached = [try_to_load_from_cache(name, file) for file in _FILES]
+            if not all(isinstance(path, str) for path in cached):
+                check_architecture(json.loads(Path(hf_hub_download(name, _FILES[0])).read_bytes()))
+                cached = [hf_hub_download(name, file) for file in _FILES]
+            folder = Path(str(cached[0])).parent
+    except MmsubError:
+        raise
+    except Exception as error:
+        raise MmsubError(
+            f"{name} is no folder, and its {', '.join(_FILES)} cannot be downloaded from the "
+            f"Hugging Face Hub ({type(error).__name__}). Check the name and the network."
+        ) from None
+    if missing := [file for file in _FILES if not (folder / file).is_file()]:
+        raise MmsubError(
+            f"{folder} lacks {', '.join(missing)}. Save the model and its tokenizer there with "
+            "transformers: pickled weights are not loaded."
+        )
+    return folder
+
+
+@cache
+def _description(folder: Path) -> bytes:
+    """The config and the tokenizer as JSON, followed by its hash."""
+    parts = {
+        name: json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "tokenizer")
+    }
+    # A config may record the path that it was saved from.
+    parts["config"].pop("_name_or_path", None)
+    content = json.dumps(parts).encode()
+    return content + hashlib.sha256(content).digest()
+
+
+class EncoderDescription(Question):
+    """The description's length, and its first `length` bytes."""
+
+    reads_patients = False
+
+    modality: str
+    length: int = Field(ge=0, le=_MAX_DESCRIPTION_BYTES)
+
+    def scopes(self) -> list[Scope]:
+        return [Scope((self.modality,), None)]
+
+    def shapes(self, study: Study) -> Shapes:
+        return {"sites": (), "kibibytes": (), "bytes": (self.length,)}
+
+    def answer(self, site: Site) -> Arrays:
+        model: Any = site.study.modalities[self.modality].model
+        content = _description(pretrained_folder(model.pretrained))
+        return {
+            "sites": np.array(1),
+            "kibibytes": np.array(len(content) / 1024),
+            "bytes": np.frombuffer(content[: self.length].ljust(self.length), np.uint8),
+        }
+
+
+def agree_on_description(modality: str) -> Steps[Array]:
+    """The mean of the sites' descriptions matches its own hash only if they are all the same."""
+    total = yield from ask(EncoderDescription(modality=modality, length=0))
+    length = min(round(1024 * total["kibibytes"] / total["sites"]), _MAX_DESCRIPTION_BYTES)
+    total = yield from ask(EncoderDescription(modality=modality, length=length))
+    mean = np.rint(total["bytes"] / total["sites"]).astype(np.uint8)
+    content, digest = mean[:-_DIGEST_BYTES], mean[-_DIGEST_BYTES:]
+    if hashlib.sha256(content.data).digest() != digest.tobytes():
+        raise MmsubError(
+            f"The sites' copies of the {modality} model's config or tokenizer differ, or are over "
+            f"{_MAX_DESCRIPTION_BYTES >> 20} MB. Give every site the same BERT or RoBERTa."
+        )
+    return content

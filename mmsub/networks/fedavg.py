@@ -1,0 +1,140 @@
+"""Federated averaging, as the coordinator runs it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmsub._util.arrays import Floats
+from mmsub._util.errors import MmsubError
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.question import Question, Steps, ask
+from mmsub.networks import questions
+from mmsub.networks.network import Network
+from mmsub.networks.questions import HeldOutLoss, NetworkSize, Task, TrainedWeights, WeightsArrived
+
+_MOMENTUM = 0.9
+_SQUARES_MOMENTUM = 0.99
+# Well above the rounding of a mean, which would otherwise move weights that no site has changed.
+_SMALLEST_SCALE = 1e-6
+_PROBE_TOLERANCE = 1e-5
+
+
+class ServerAdam:
+    def __init__(self, size: int, *, learning_rate: float) -> None:
+        self._learning_rate = learning_rate
+        self._mean = np.zeros(size, np.float32)
+        self._squares = np.zeros(size, np.float32)
+        self._steps = 0
+
+    def step(self, change: Floats) -> Floats:
+        """What to add to the weights, given the direction in which they should move."""
+        self._steps += 1
+        self._mean += (1 - _MOMENTUM) * (change - self._mean)
+        self._squares += (1 - _SQUARES_MOMENTUM) * (change**2 - self._squares)
+        scale = np.sqrt(self._squares / (1 - _SQUARES_MOMENTUM**self._steps)) + _SMALLEST_SCALE
+        return self._learning_rate / (1 - _MOMENTUM**self._steps) * self._mean / scale
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Trained weights with their `setup`. `held_out_loss` is infinite where it was not asked."""
+
+    bundle: ArrayBundle
+    held_out_loss: float = math.inf
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+def fitted_bundle(task: Task, weights: Floats) -> ArrayBundle:
+    meta = {**task.setup.meta, "candidate": task.candidate}
+    return ArrayBundle({**task.setup.arrays, "weights": weights}, meta)
+
+
+def measure(task: Task) -> Steps[tuple[int, int]]:
+    """How many weights travel, and how many of them, from the first, have gradients."""
+    total = yield from ask(NetworkSize(task=task))
+    name = task.modality or "fusion"
+    sizes = (total["millions"] * 10**6 + total["rest"]) / total["sites"]
+    mean, mean_square = total["probe"] / total["sites"]
+    if (sizes % 1).any() or mean_square - mean**2 > _PROBE_TOLERANCE:
+        raise MmsubError(
+            f"The sites start the {name} network from different weights. Each should install the "
+            "same versions of its libraries, and the same pretrained weights."
+        )
+    if sizes[0] > questions.MAX_WEIGHTS:
+        raise MmsubError(
+            f"The {name} network has {sizes[0]:,.0f} weights, over the limit of "
+            f"{questions.MAX_WEIGHTS:,}. Make it narrower."
+        )
+    return int(sizes[0]), int(sizes[1])
+
+
+def most_round_trips(network: Network) -> int:
+    return 1 + (network.rounds + 1) * 2 * questions.MAX_CHUNKS
+
+
+def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
+    """`held_out` is how many patients judge each round. With None, the last round ships."""
+    size, trainable = yield from measure(task)
+    spans = [(at, min(questions.CHUNK, size - at)) for at in range(0, size, questions.CHUNK)]
+    server = _Server(network, trainable)
+    weights: tuple[ArrayBundle, ...] = ()
+    best, best_round = weights, 0
+    curve: list[float] = []
+    losses: list[float] = []
+
+    for number in range(network.rounds + 1):
+        asked: list[Question] = [
+            TrainedWeights(task=task, weights=weights, round=number, start=start, length=length)
+            for start, length in (spans if number < network.rounds else [])
+        ]
+        judges: list[Question] = []
+        if held_out is not None and weights:
+            judges.append(HeldOutLoss(task=task, weights=weights, patients=held_out))
+        if not judges:
+            best, best_round = weights, number
+            if not asked:
+                break
+        for count in range(1, len(weights)):
+            yield from ask(WeightsArrived(task=task, weights=weights[:count]))
+        # Judging the last round shares a trip with training the next.
+        totals = yield judges + asked[:1]
+        if judges:
+            losses.append(float(totals[0]["loss"] / totals[0]["count"]))
+            if network.patience is None or losses[-1] == min(losses):
+                best, best_round = weights, number
+            if not asked or number - best_round == network.patience:
+                break
+
+        total, updated = totals.pop(), []
+        curve.append(float(total["loss"] / total["count"]))
+        for index, (start, _) in enumerate(spans):
+            if index:
+                total = yield from ask(asked[index])
+            mean = (total["weights"] / total["count"]).astype(np.float32)
+            if weights:
+                server.adjust(mean, weights[index]["values"], start)
+            updated.append(ArrayBundle({"values": mean}))
+        weights = tuple(updated)
+
+    summary = {"weights": size, "curve": curve, "held_out_curve": losses, "best_round": best_round}
+    bundle = fitted_bundle(task, np.concatenate([chunk["values"] for chunk in best]))
+    return Fit(bundle, losses[best_round - 1] if losses else math.inf, summary)
+
+
+class _Server:
+    """The server optimiser. It leaves BatchNorm's statistics, which come last, as plain means."""
+
+    def __init__(self, network: Network, trainable: int) -> None:
+        self._network = network
+        self._trainable = trainable if network.server_optimiser == "adam" else 0
+        self._adams: dict[int, ServerAdam] = {}
+
+    def adjust(self, mean: Floats, before: Floats, start: int) -> None:
+        count = min(self._trainable - start, len(mean))
+        if count <= 0:
+            return
+        if start not in self._adams:
+            self._adams[start] = ServerAdam(count, learning_rate=self._network.server_learning_rate)
+        mean[:count] = before[:count] + self._adams[start].step(mean[:count] - before[:count])

@@ -1,0 +1,1 @@
+"""A trained model: its folder, a run's state, and prediction."""

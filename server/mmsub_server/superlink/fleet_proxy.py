@@ -1,0 +1,154 @@
+"""Inside the SuperLink's process: one mailbox for each enrolled node.
+
+Flower hands a message out once, and answers an empty poll at once. Here a poll is held until there
+is work, and a message is handed out until its reply is whole, so a lost one costs nothing.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from fastapi import HTTPException
+from flwr.app import Message
+from starlette.middleware.base import RequestResponseEndpoint
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_REQUEST_BYTES
+from mmsub_server import flower_internals
+from mmsub_server.flower_internals import KEY_HEADER, Pushed
+from mmsub_server.superlink.pipe import Order, Receipt
+
+_PUBLISHED = {
+    f"/v1/fleet/{call}"
+    for call in ("activate-node", "pull-messages", "pull-object", "push-messages", "push-object")
+}
+
+
+@dataclass
+class _Mailbox:
+    node: int
+    ticket: str = ""
+    reply_bytes: int = 0
+    message: Message | None = None
+    reply: Pushed | None = None
+    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class FleetProxy:
+    """The ASGI app on the published port. `deliver` takes each whole reply to the coordinator."""
+
+    def __init__(
+        self, keys: Sequence[EllipticCurvePublicKey], deliver: Callable[[Receipt, bytes], object]
+    ) -> None:
+        self._deliver = deliver
+        self._link = flower_internals.SuperLink(keys, self._attend)
+        self._boxes = [_Mailbox(node) for node in self._link.nodes]
+        self._box_of = dict(zip(map(flower_internals.key_header, keys), self._boxes, strict=True))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Turn away what can be told from the headers, before any of the body is read."""
+        request = Request(scope)
+        length = request.headers.get("content-length", "")
+        if request.method != "POST" or scope["path"] not in _PUBLISHED:
+            status, text = 404, "This port serves Flower's Fleet API and nothing else."
+        elif request.headers.get(KEY_HEADER) not in self._box_of:
+            status, text = 403, "This key is not enrolled in the run."
+        elif not length.isdecimal() or "transfer-encoding" in request.headers:
+            status, text = 411, "A request must state its length."
+        elif int(length) > MAX_REQUEST_BYTES:
+            status, text = 413, f"A request may have at most {MAX_REQUEST_BYTES} bytes."
+        else:
+            return await self._pass_on(scope, receive, send)
+        await PlainTextResponse(text, status, {"connection": "close"})(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """In one piece, because each of Flower's many layers starts a task for every piece."""
+        try:
+            unread = [{"type": "http.request", "body": await Request(scope, receive).body()}]
+        except ClientDisconnect:
+            return
+
+        async def whole() -> Any:
+            return unread.pop() if unread else await receive()
+
+        await self._link.app(scope, whole, send)
+
+    async def post(self, order: Order, head: bytes, objects: list[tuple[str, bytes]]) -> None:
+        """Each node has one message at a time, so a new one takes the place of the last."""
+        for ticket, position in order.tickets.items():
+            box = self._boxes[position]
+            async with box.lock:
+                self._empty(box)
+                box.ticket, box.reply_bytes = ticket, order.reply_bytes
+                box.message = self._link.keep(box.node, order.message_type, head, objects)
+                box.has_mail.set()
+
+    async def _attend(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        box = self._box_of[request.headers[KEY_HEADER]]
+        call = request.scope["path"].rpartition("/")[2]
+        if call == "pull-messages":
+            with suppress(TimeoutError):
+                await asyncio.wait_for(box.has_mail.wait(), HOLD_SECONDS)
+        async with box.lock:
+            if call == "activate-node":
+                self._link.let_back_in(box.node)
+            elif call == "pull-messages":
+                self._offer_afresh(box)
+            elif call == "push-messages":
+                self._admit(box, flower_internals.read_push(request.state.protobuf_request))
+            response = await call_next(request)
+            if call.startswith("push"):
+                self._collect(box)
+            return response
+
+    def _offer_afresh(self, box: _Mailbox) -> None:
+        if box.reply:
+            self._link.drop_objects(box.reply.root)
+            box.reply = None
+        if box.message:
+            self._link.offer(box.message)
+
+    def _admit(self, box: _Mailbox, reply: Pushed | None) -> None:
+        if not box.message or (reply and reply.reply_to != box.message.metadata.message_id):
+            raise HTTPException(409, "No such reply is awaited from this node.")
+        # Flower checks whose key signed the request, but not whom the reply says it is from.
+        if reply is None or reply.sender != box.node:
+            self._hand_over(box, b"")
+            raise HTTPException(400, "The reply is malformed.")
+        if len(reply.head) + CHUNK_BYTES * max(len(reply.objects) - 1, 0) > box.reply_bytes:
+            self._hand_over(box, b"", oversized=True)
+            raise HTTPException(413, "The reply is larger than its question allows.")
+        self._offer_afresh(box)
+        box.reply = reply
+
+    def _collect(self, box: _Mailbox) -> None:
+        if not (box.message and box.reply):
+            return
+        if not self._link.has_reply(box.message):
+            return self._hand_over(box, b"")
+        try:
+            chunks = self._link.chunks(box.reply.objects)
+        except ValueError:
+            return self._hand_over(box, b"")
+        if chunks is not None:
+            self._hand_over(box, b"".join([box.reply.head, *chunks]))
+
+    def _hand_over(self, box: _Mailbox, reply: bytes, *, oversized: bool = False) -> None:
+        """The coordinator reads an empty reply as a malformed one, and stops the run."""
+        self._deliver(Receipt(ticket=box.ticket, oversized=oversized), reply)
+        self._empty(box)
+
+    def _empty(self, box: _Mailbox) -> None:
+        if box.message:
+            self._link.withdraw(box.message)
+            self._link.drop_objects(box.message.metadata.message_id)
+        if box.reply:
+            self._link.drop_objects(box.reply.root)
+        box.message = box.reply = None
+        box.has_mail.clear()
