@@ -18,10 +18,13 @@ modalities:  # only those that you hold
     fields:  # only those that you record differently from the study
       age: {column: Age at surgery, unit: days}
       er_status: {column: Oestrogen receptor, values: {1: Positive, 0: Negative, 9: null}}
-    not_recorded: [race, her2_fish]
+    not_recorded: [menopause, her2_fish]
   image:
     features: slide_features  # one .h5 for each slide
 
 patient_ids:  # how samples and slides lead to patients; TCGA barcodes need nothing
   pattern: '^(H\d+)-'  # H0042-T1 belongs to H0042
   ignore: [H0107-T2]
+
+subgroups: [Ethnicity]  # for reports only: never features, and never sent
+follow_up: {time: Months of follow-up, event: Vital status}

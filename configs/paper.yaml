@@ -117,13 +117,6 @@ modalities:
             - Postmenopausal
             - Post (prior bilateral ovariectomy OR >12 mo since LMP with no prior hysterectomy)
         missing: [Indeterminate, Indeterminate (neither Pre or Postmenopausal)]
-      race:
-        type: categorical
-        headings: [Race Category]
-        categories: [White, Black, Asian, Other]
-        aliases:
-          Black: [Black or African American]
-          Other: [American Indian or Alaska Native, Native Hawaiian or Other Pacific Islander]
       t_stage:
         type: ordinal
         headings: [American Joint Committee on Cancer Tumor Stage Code, AJCC_TUMOR_PATHOLOGIC_PT,

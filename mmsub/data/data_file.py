@@ -2,14 +2,51 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from mmsub._util.errors import Problems
-from mmsub.readers.sources import Labels, PatientIdRules
-from mmsub.settings import Settings, Text, Texts, parse_settings, read_yaml, unknown_name
+from mmsub.readers.sources import Labels, PatientIdRules, RecordsSource
+from mmsub.settings import (
+    PathOrFrame,
+    Settings,
+    Text,
+    Texts,
+    _as_list,
+    parse_settings,
+    read_yaml,
+    unknown_name,
+)
 from mmsub.study import Study
+
+
+class PatientColumns(RecordsSource):
+    """Without a `path`, its columns are looked for in the labels and the clinical tables."""
+
+    path: Annotated[tuple[PathOrFrame, ...], BeforeValidator(_as_list)] = ()
+
+
+class Subgroups(PatientColumns):
+    """Columns by which results are broken down. `cuts` makes bands of a column of numbers."""
+
+    columns: Texts = Field(default=(), max_length=50)
+    cuts: dict[Text, Annotated[tuple[float, ...], Field(min_length=1)]] = Field(
+        default_factory=dict, max_length=50
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_headings(cls, section: object) -> object:
+        return {"columns": section} if isinstance(section, str | list | tuple) else section
+
+
+class FollowUp(PatientColumns):
+    """The time to an event or to the last contact. `values` says which codes are events."""
+
+    time: Text
+    event: Text
+    values: dict[Text, bool | None] = Field(default_factory=dict)
 
 
 class DataFile(Settings):
@@ -19,6 +56,8 @@ class DataFile(Settings):
     modalities: dict[str, SerializeAsAny[Any]] = Field(min_length=1)
     patient_ids: PatientIdRules = Field(default_factory=PatientIdRules)
     site_modalities: dict[Text, Texts] = Field(default_factory=dict)
+    subgroups: Subgroups | None = None
+    follow_up: FollowUp | None = None
 
 
 type DataLike = DataFile | Mapping[str, Any] | Path | str

@@ -30,7 +30,7 @@ def test_tcga_brca(study, shared_data):
 
 def test_native_patient_and_sample_files(study, shared_data):
     paths = [shared_data / "tables" / f"data_clinical_{kind}.txt" for kind in ("patient", "sample")]
-    present = ("age", "race", "t_stage", "n_stage")
+    present = ("age", "t_stage", "n_stage")
     absent = [name for name in study.modalities["clinical"].fields if name not in present]
     data = {
         "labels": {"path": paths[0], "column": "SUBTYPE"},

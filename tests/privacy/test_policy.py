@@ -56,10 +56,10 @@ def test_a_study_that_breaks_a_rule_is_refused(hospitals, study, policy, code, r
 
 def test_a_field_outside_the_policy_is_refused(hospitals):
     study, cohort = load_study("tcga_brca"), make_cohort(widths={"clinical": 3})
-    allowed = [name for name in study.modalities["clinical"].columns_read() if name != "race"]
+    allowed = [name for name in study.modalities["clinical"].columns_read() if name != "age"]
     sites = hospitals(study, cohort=cohort, fields=allowed, **TRUST)
     refusal = sites.refusal(PatientCounts(modalities=("clinical",)))
-    assert str(refusal) == "The policy's fields lack what clinical reads: race."
+    assert str(refusal) == "The policy's fields lack what clinical reads: age."
 
 
 def test_a_study_cannot_reach_other_columns_under_an_allowed_name():

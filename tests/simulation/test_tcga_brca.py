@@ -76,8 +76,14 @@ def test_masks_change_nothing_and_no_id_is_in_a_message_or_the_model(cohort, rec
     assert "seed" not in json.loads((tmp_path / "model" / "model.json").read_text())["study"]
 
 
-def test_no_total_gives_the_record_of_the_one_patient_in_a_category(cohort, recorded):
-    clinical = cohort.inputs["clinical"]
+def test_no_total_gives_the_record_of_the_one_patient_in_a_category(shared_data):
+    categories = ["White", "Black or African American", "Asian", "Other"]
+    race = {"type": "categorical", "headings": "Race Category", "categories": categories}
+    race["aliases"] = {"Other": "American Indian or Alaska Native"}
+    fields = {**STUDY.modalities["clinical"].fields, "race": race}
+    study = load_study(STUDY.model_dump() | {"modalities": {"clinical": {"fields": fields}}})
+    cohort = read_cohort(study, shared_data / "tcga_brca" / "data.yaml", for_training=True)
+    clinical, recorded = cohort.inputs["clinical"], run_recording_totals(study, cohort)
     names = np.array(clinical.feature_names)
     (patient,) = np.flatnonzero(clinical.features[:, names == "race = Other"] == 1)
     question, total = next(

@@ -23,7 +23,12 @@ def read_records(
     fields: Mapping[str, ClinicalField], source: ClinicalSource, reading: Reading
 ) -> dict[str, dict[str, str | float]]:
     """Each wanted patient's values, by field. A missing value is absent."""
-    for name in (*source.fields, *source.not_recorded):
+    # One data file can serve several studies, so a field that is not recorded need not be this
+    # study's, unless it looks like a slip for one that is.
+    slips = [
+        name for name in source.not_recorded if difflib.get_close_matches(name, fields, 1, 0.8)
+    ]
+    for name in (*source.fields, *slips):
         if name not in fields:
             reading.problems.add(
                 f"modalities.{reading.name} in the data file: "
