@@ -85,7 +85,7 @@ def test_a_saved_model_predicts_the_same_without_heavy_imports(demo, synthetic_f
     sets = table.prediction_set.str.split("|")
     assert (sets.str[0] == table.predicted).all() and table.uncertain.equals(sets.str.len() > 1)
     script = (
-        "import sys; from mmsub.prediction import predict; predict(*sys.argv[1:]);"
+        "import sys; from mmsub import predict; predict(*sys.argv[1:]);"
         "assert not {'torch', 'sklearn'} & sys.modules.keys()"
     )
     subprocess.run(

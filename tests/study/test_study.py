@@ -22,7 +22,8 @@ def test_every_problem_is_reported_at_once_with_a_suggestion():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"classes": ["a", "A"], "label_aliases": {}}, "names a class twice"),
+        ({"classes": ["a", "a"], "label_aliases": {}}, "names a class twice"),
+        ({"classes": ["a", "A"], "label_aliases": {}}, "has two meanings"),
         ({"label_aliases.LumA": ["Basal"]}, "two meanings"),
         ({"modalities.methylation": {}}, "Unknown kind 'methylation'"),
         ({"fusion.contrasts": [["LumA", "LumC"]]}, "Unknown class 'LumC'"),
