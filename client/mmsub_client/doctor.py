@@ -50,9 +50,7 @@ def _data(hospital: HospitalFolder, approved: bool) -> str:
             raise MmsubError("\n".join(objections))
     else:
         profile = hospital.profile
-        cohort = read_local_cohort(
-            profile.invitation.study, profile.data, hospital.policy.modalities
-        )
+        cohort = read_local_cohort(profile.invitation.study, profile.data, hospital.policy)
     held = ", ".join(f"{len(inputs)} with {name}" for name, inputs in cohort.inputs.items())
     return f"{len(cohort)} patients: {held}.{'' if approved else ' No study is approved yet.'}"
 

@@ -79,8 +79,11 @@ def load_keys(folder: Path) -> Keys:
     return Keys(node, mask)
 
 
-def read_local_cohort(study: Study, data_file: Path, allowed: Collection[str] | None) -> Cohort:
+def read_local_cohort(
+    study: Study, data_file: Path, policy: Policy, held: Collection[str] | None = None
+) -> Cohort:
     """All of the data file's patients as one site. Files of other modalities are not opened."""
+    allowed = policy.modalities if held is None else held
     data = load_data(data_file, study)
     if data.site_modalities:
         log.warning("site_modalities is for simulations. All of %s counts as one site.", data_file)
@@ -92,9 +95,9 @@ def read_local_cohort(study: Study, data_file: Path, allowed: Collection[str] | 
         )
     labels = data.labels and data.labels.model_copy(update={"site_column": None})
     own = data.model_copy(update={"labels": labels, "modalities": sources, "site_modalities": {}})
-    cohort = read_cohort(study, own, for_training=True)
-    held = [name for name, inputs in cohort.inputs.items() if len(inputs)]
-    return cohort.select(np.ones(len(cohort), dtype=bool), held)
+    cohort = read_cohort(study, own, for_training=True, fields=policy.fields)
+    usable = [name for name, inputs in cohort.inputs.items() if len(inputs)]
+    return cohort.select(np.ones(len(cohort), dtype=bool), usable)
 
 
 def mismatches(card: SiteCard, cohort: Cohort, study: Study, policy: Policy) -> list[str]:
@@ -191,5 +194,5 @@ class HospitalFolder:
         ledger = read_ledger(self.store_folder)
         with problems.caught():
             check_budget(agreement.study, policy, ledger, ledger.latest(agreement.fingerprint))
-        cohort = read_local_cohort(agreement.study, profile.data, card.modalities)
+        cohort = read_local_cohort(agreement.study, profile.data, policy, card.modalities)
         return cohort, problems.found + mismatches(card, cohort, agreement.study, policy)

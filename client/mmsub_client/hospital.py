@@ -72,7 +72,7 @@ class Hospital(HospitalFolder):
         chosen = load_policy(source)
         if self.policy_file.exists() and chosen != self.policy:
             raise MmsubError(f"{self.policy_file} exists, and differs. Edit it, or delete it.")
-        cohort = read_local_cohort(profile.invitation.study, profile.data, chosen.modalities)
+        cohort = read_local_cohort(profile.invitation.study, profile.data, chosen)
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         if not self.policy_file.exists():
             shutil.copyfile(source, self.policy_file)
@@ -85,7 +85,7 @@ class Hospital(HospitalFolder):
         """Write the card again, after a change to the policy or the data."""
         profile = self.profile
         study = profile.invitation.study
-        return self._write_card(read_local_cohort(study, profile.data, self.policy.modalities))
+        return self._write_card(read_local_cohort(study, profile.data, self.policy))
 
     def _write_card(self, cohort: Cohort) -> Card:
         profile, policy = self.profile, self.policy

@@ -1,7 +1,7 @@
 """Reading all of a data file into a cohort."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -32,18 +32,22 @@ class ReadResult:
     problems: Problems
 
 
-def read_cohort(study: Study, data: DataLike, *, for_training: bool) -> Cohort:
+def read_cohort(
+    study: Study, data: DataLike, *, for_training: bool, fields: Collection[str] | None = None
+) -> Cohort:
     """Read a data file's patients, or raise every problem at once.
 
     Training takes the patients with a usable label and at least one modality. Prediction takes
-    every patient that any file names.
+    every patient that any file names. `fields` are the only columns that a modality may read.
     """
-    found = read_files(study, load_data(data, study), for_training=for_training)
+    found = read_files(study, load_data(data, study), for_training=for_training, fields=fields)
     found.problems.raise_if_any()
     return found.cohort
 
 
-def read_files(study: Study, data: DataFile, *, for_training: bool) -> ReadResult:
+def read_files(
+    study: Study, data: DataFile, *, for_training: bool, fields: Collection[str] | None = None
+) -> ReadResult:
     plugins = [study.fusion, *(study.modalities[name].model for name in data.modalities)]
     require_extras("This study", *sorted({extra for plugin in plugins for extra in plugin.extras}))
     problems = Problems()
@@ -74,7 +78,7 @@ def read_files(study: Study, data: DataFile, *, for_training: bool) -> ReadResul
         wanted = None
         if for_training and labels:
             wanted = {p for p in labels if name in held.get(sites.get(p, ""), [name])}
-        readings[name] = reading = Reading(name, ids, wanted, for_training, problems)
+        readings[name] = reading = Reading(name, ids, wanted, for_training, problems, fields)
         with problems.caught():
             inputs[name] = _wanted_rows(modality.read(data.modalities[name], reading), reading)
     _check_matches(labelling, readings, problems)

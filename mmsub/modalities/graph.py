@@ -48,6 +48,9 @@ class Graph(GraphSettings, Modality):
         features = np.reshape(summaries, (len(patients), len(names)))
         return Inputs(patients, features, names, stored.layout, details)
 
+    def columns_read(self) -> list[str]:
+        return []
+
     def feature_names(self) -> list[str]:
         return summary_names(self)
 

@@ -52,6 +52,9 @@ class Image(PatchSettings, Modality):
         features = np.array(means).reshape(len(patients), width)
         return Inputs(patients, features, names, stored.layout, bags, source.weights)
 
+    def columns_read(self) -> list[str]:
+        return []
+
     def _patches_taken(self, slides: Sequence[FeatureSum]) -> tuple[int, ...]:
         """How many patches each slide gives: all of another tool's, or the patient's richest."""
         shares = [slide.tissue for slide in slides if slide.tissue is not None]

@@ -108,6 +108,7 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
         names, values = _read(sheet, count, wanted, table, source)
         order, values = _order(names, table, sheet.origin), values.T
 
+    reading.check_allowed((names[at] for at in order), sheet.origin)
     rows_of = patients_of(samples, sheet.origin, reading, is_sample=are_samples)
     features = np.empty((len(rows_of), len(order)))
     patients: list[str] = []

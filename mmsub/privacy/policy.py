@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
-from mmsub.readers.spelling import value_key
+from mmsub.readers.spelling import outside
 from mmsub.settings import Settings, parse_settings, read_yaml
 from mmsub.study import Study
 
@@ -96,10 +96,10 @@ class Policy(Settings):
                 found.append(f"The policy's modalities do not include {name}.")
             if self.fields is None:
                 continue
-            columns, allowed = modality.columns_read(), set(map(value_key, self.fields))
+            columns = modality.columns_read()
             if columns is None:
                 found.append(f"{name} reads any column, and the policy allows only its fields.")
-            elif others := [column for column in columns if value_key(column) not in allowed]:
+            elif others := outside(columns, self.fields):
                 found.append(f"The policy's fields lack what {name} reads: {', '.join(others)}.")
         return found
 

@@ -2,8 +2,9 @@
 
 import csv
 import io
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from mmsub.readers.tables import (
 
 # Only for speed: any other spelling of a missing value takes the slow path to the same result.
 _COMMON_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "#N/A", "[Not Available]", "'--"]
+_CELLS_TO_JUDGE = 300
 _NEGATIVE = 64
 _NOT_A_DIGIT = 127
 _DIGITS = bytearray([_NOT_A_DIGIT] * 256)
@@ -53,6 +55,7 @@ class NumberParser:
         self.headings = headings
         self.delimiter = sheet.delimiter.encode()
         self.decimal = decimal
+        self._earlier: list[str] = []
 
     def parse(self, rows: list[bytes], numbers: list[int]) -> Array:
         values = self._single_digits(rows)
@@ -89,8 +92,10 @@ class NumberParser:
         if any(row.count(self.delimiter) != len(self.headings) - 1 for row in rows):
             return None
         text = b"\n".join([*rows, b""]).translate(bytes.maketrans(self.delimiter, b"\n"))
-        if b"." in text or b"," in text:
-            self._settle_decimal(line.decode().strip('" \n') for line in io.BytesIO(text))
+        # Arrow refuses a block that has any other mark, so the first few cells speak for all.
+        marked = (line for line in io.BytesIO(text) if b"." in line or b"," in line)
+        cells = islice(marked, _CELLS_TO_JUDGE if b"." in text or b"," in text else 0)
+        mark = self._decimal_mark(line.decode().strip('" \n') for line in cells)
         # Arrow's threads may be the last to hold the buffer. One that Python owns would then need
         # the interpreter's lock, and hang a process that is exiting.
         owned = pa.BufferOutputStream()
@@ -103,7 +108,7 @@ class NumberParser:
                 pyarrow.csv.ConvertOptions(
                     column_types={"value": pa.float64()},
                     null_values=_COMMON_MISSING,
-                    decimal_point=self.decimal or ".",
+                    decimal_point=mark,
                 ),
             )["value"]
         except pa.ArrowInvalid:
@@ -113,10 +118,14 @@ class NumberParser:
             return None
         return values.reshape(len(rows), -1)
 
-    def _settle_decimal(self, cells: Iterator[str]) -> None:
-        if self.decimal is None:
-            sheet = self.sheet
-            self.decimal = decimal_mark(cells, delimiter=sheet.delimiter, where=sheet.origin)
+    def _decimal_mark(self, cells: Iterable[str]) -> str:
+        if self.decimal:
+            return self.decimal
+        marked = [cell for cell in cells if "." in cell or "," in cell]
+        sheet = self.sheet
+        mark = decimal_mark(self._earlier + marked, delimiter=sheet.delimiter, where=sheet.origin)
+        self._earlier += marked[: _CELLS_TO_JUDGE - len(self._earlier)]
+        return mark
 
     def _cell_by_cell(self, rows: list[bytes], numbers: list[int]) -> Array:
         width = len(self.headings)
@@ -130,11 +139,10 @@ class NumberParser:
                 raise MmsubError(self.wrong_width(number, len(cells)))
             grid.append(cells[:width])
         distinct = dict.fromkeys(cell for cells in grid for cell in cells)
-        if any(("." in cell or "," in cell) and not is_missing(cell) for cell in distinct):
-            self._settle_decimal(map(clean, distinct))
+        mark = self._decimal_mark(map(clean, distinct))
         meaning = {}
         for cell in distinct:
-            value = parse_number(cell, self.decimal or ".")
+            value = parse_number(cell, mark)
             if value is None and not is_missing(cell):
                 at = next(at for at, cells in enumerate(grid) if cell in cells)
                 raise MmsubError(

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-from mmsub._util.errors import Problems
-from mmsub.readers.spelling import clean
+from mmsub._util.errors import MmsubError, Problems
+from mmsub.readers.spelling import clean, outside, some
 
 # R writes a barcode with dots. The two digits after the patient are the sample's type.
 _BARCODE = re.compile(r"TCGA[-._ ]([A-Z0-9]{2})[-._ ]([A-Z0-9]{4})(?:[-._ ](\d\d).*|[-._ ]\D.*)?")
@@ -75,6 +75,7 @@ class Reading:
         name: The modality's name in the study.
         wanted: The patients worth reading, or None for all. Others are dropped afterwards.
         problems: Errors that need not stop the reading. They are all raised at its end.
+        fields: The columns that the site's policy allows, or None for all.
         seen: Every patient that the files name, wanted or not.
         left_out: Samples that are not primary tumours, or that the data file ignores.
     """
@@ -84,6 +85,7 @@ class Reading:
     wanted: Set[str] | None = None
     for_training: bool = True
     problems: Problems = field(default_factory=Problems)
+    fields: Collection[str] | None = None
     seen: set[str] = field(default_factory=set)
     left_out: set[str] = field(default_factory=set)
     reasons: dict[str, str] = field(default_factory=dict)
@@ -101,6 +103,14 @@ class Reading:
 
     def wants(self, patient: str | None) -> bool:
         return patient is not None and (self.wanted is None or patient in self.wanted)
+
+    def check_allowed(self, headings: Iterable[str], origin: str) -> None:
+        """Refuse to read columns, under the file's own `headings`, that the policy lacks."""
+        if self.fields is not None and (others := outside(headings, self.fields)):
+            raise MmsubError(
+                f"The study would read {some(others)} from {origin}, which the policy's fields "
+                "lack. Add them to the policy only if the study may use them."
+            )
 
     def unusable(self, patient: str, reason: str) -> None:
         """Say why a patient in the files gets no row. Patients are counted by `reason`."""

@@ -50,15 +50,19 @@ class Records:
         self.patients = sorted({p for rows in self._patients for p in rows if p is not None})
         self.headings = [heading for table in self.tables for heading in table.headings]
 
-    def find(self, headings: Sequence[str]) -> list[Column]:
-        return [
+    def find(self, headings: Sequence[str], *, named_by_site: bool = False) -> list[Column]:
+        """The only way to a column's cells. The policy holds unless the data file names it."""
+        columns = [
             Column(table, index, patients)
             for table, patients in zip(self.tables, self._patients, strict=True)
             for index in table.find(headings)
         ]
+        if not named_by_site:
+            self.reading.check_allowed((column.heading for column in columns), self.origin)
+        return columns
 
-    def require(self, heading: str) -> list[Column]:
-        if columns := self.find([heading]):
+    def require(self, heading: str, *, named_by_site: bool = False) -> list[Column]:
+        if columns := self.find([heading], named_by_site=named_by_site):
             return columns
         raise MmsubError(no_column(self.origin, heading, self.headings))
 

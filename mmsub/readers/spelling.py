@@ -51,6 +51,12 @@ def heading_key(heading: str) -> str:
     return _NOT_A_WORD.sub("", clean(heading).casefold().replace("%", "percent"))
 
 
+def outside(headings: Iterable[str], allowed: Iterable[str]) -> list[str]:
+    """Those of `headings` that are not among `allowed`."""
+    keys = set(map(heading_key, allowed))
+    return [heading for heading in headings if heading_key(heading) not in keys]
+
+
 def value_key(value: str) -> str:
     """`Luminal A` and `LUMINAL_A` are one value, as are `1` and `1.0`. Signs are kept."""
     key = _JOINERS.sub("", clean(value).casefold())
@@ -86,22 +92,31 @@ def parse_number(text: str, mark: str) -> float | None:
 
 
 def decimal_mark(texts: Iterable[str], *, delimiter: str, where: str) -> str:
-    """The decimal mark that `texts` use. `1,234` alone could be either, and is refused."""
-    doubtful = None
+    """The decimal mark that `texts` use.
+
+    Each number has a mark by itself: a lone point or comma is never taken for thousands. The others
+    can only refuse it, so that one patient's cell never changes another's value.
+    """
+    examples: dict[str, str] = {}
+    is_sure = False
     for text in texts:
         if "." not in text and "," not in text:
             continue
         if _EITHER_WAY.fullmatch(text):
-            # Only a file with semicolons gives a reason to doubt a point.
-            if "," in text or delimiter == ";":
-                doubtful = text
-            continue
-        marks = [mark for mark in _NUMBERS if parse_number(text, mark) is not None]
-        if len(marks) == 1:
-            return marks[0]
-    if doubtful:
+            examples.setdefault(text[-4], text)
+        elif marks := [mark for mark in _NUMBERS if parse_number(text, mark) is not None]:
+            examples.setdefault(marks[0], text)
+            is_sure = True
+    stating = 'add `decimal: ","` or `decimal: "."` beside the path in the data file.'
+    if len(examples) > 1:
         raise MmsubError(
-            f"{where}: {doubtful!r} could have decimals or thousands. "
-            'Add `decimal: ","` or `decimal: "."` beside the path in the data file.'
+            f"{where}: {examples[',']!r} and {examples['.']!r} do not have one decimal mark. Write "
+            f"all numbers alike. Only if the other mark always separates thousands, {stating}"
         )
-    return "."
+    mark = next(iter(examples), ".")
+    # Only a file with semicolons gives a reason to doubt a point.
+    if examples and not is_sure and (mark == "," or delimiter == ";"):
+        raise MmsubError(
+            f"{where}: {examples[mark]!r} could have decimals or thousands. To say which, {stating}"
+        )
+    return mark

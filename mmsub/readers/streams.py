@@ -1,17 +1,16 @@
 """Any table file or DataFrame as a stream of UTF-8 text, within the limits on size."""
 
-import codecs
 import csv
 import datetime
 import gzip
 import io
 import os
+import re
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
-from itertools import chain, islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -29,6 +28,7 @@ _CELLS_PER_BATCH = 4_000_000
 CHUNK_BYTES = 4 << 20
 _DEFLATE_MAX_EXPANSION = 1032
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _NOT_TABLES = {
     b"version https://git-lfs": "a Git LFS pointer, not the table. Run `git lfs pull`.",
     b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook. Save it as .xlsx or CSV.",
@@ -187,21 +187,25 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
             elif start.startswith(b"PAR1"):
                 chunks = parquet_chunks(path, max_bytes=max_bytes)
             elif start.startswith(b"\x1f\x8b"):
-                chunks = _as_utf8(unpacked(file, path, max_bytes), path)
+                chunks = _as_utf8(unpacked(file, path, max_bytes), path, max_bytes)
             else:
                 check_size(os.fstat(file.fileno()).st_size, max_bytes, path)
-                chunks = _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""), path)
-            total = 0
-            for chunk in chunks:
-                total += len(chunk)
-                check_size(total, max_bytes, path)
-                yield chunk
+                chunks = _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""), path, max_bytes)
+            yield from _within(chunks, max_bytes, path)
     except EOFError, zlib.error, gzip.BadGzipFile:
         raise MmsubError(f"{path} is a cut-off or damaged gzip file. Copy it again.") from None
     except OSError as error:
         raise MmsubError(
             f"Cannot read {path}: {error.strerror or error}. Check the path."
         ) from None
+
+
+def _within(chunks: Iterable[bytes], max_bytes: int, path: Path) -> Iterator[bytes]:
+    total = 0
+    for chunk in chunks:
+        total += len(chunk)
+        check_size(total, max_bytes, path)
+        yield chunk
 
 
 def unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes]:
@@ -221,35 +225,29 @@ def unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes
             check_expansion(content.tell(), file.tell(), path)
             return chunk
 
-        chunks = iter(read, b"")
-        # Reading ahead refuses a bad file before any time is spent on its rows.
-        yield from list(islice(chunks, 2 * ANY_EXPANSION_BYTES // CHUNK_BYTES))
-        yield from chunks
+        yield from iter(read, b"")
 
 
-def _as_utf8(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
+def _as_utf8(chunks: Iterable[bytes], path: Path, max_bytes: int) -> Iterator[bytes]:
     from charset_normalizer import from_bytes
 
-    first = next(chunks, b"")
-    # A full chunk may end inside a character.
-    sample = first if len(first) < CHUNK_BYTES else first[: first.rfind(b"\n") + 2 & ~1]
+    content = b"".join(_within(chunks, max_bytes, path))
     # Left to judge how much it reads like prose, the library takes UTF-8 numbers for Windows-1252.
-    text = from_bytes(
-        sample, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    match = from_bytes(
+        content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    not_text = MmsubError(
-        f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor Excel or Parquet. "
-        "Unpack it if it is an archive, or save it as UTF-8 CSV."
-    )
-    if text is None:
-        raise not_text
-    decoder = codecs.getincrementaldecoder(text.encoding)()
-    try:
-        for chunk in chain([first], chunks):
-            chunk = decoder.decode(chunk).removeprefix("\ufeff").encode()
-            if b"\0" in chunk:
-                raise not_text
-            yield chunk
-        decoder.decode(b"", final=True)
-    except UnicodeError:
-        raise not_text from None
+    if match is None or "\0" in (text := str(match).removeprefix("\ufeff")):
+        raise MmsubError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor Excel or Parquet. "
+            "Unpack it if it is an archive, or save it as UTF-8 CSV."
+        )
+    # Otherwise one row in Windows-1252 would garble the accents of all the others.
+    if match.encoding == "cp1252" and (garbled := _UTF8_LETTER.search(content)):
+        line = content.count(b"\n", 0, garbled.start()) + 1
+        raise MmsubError(
+            f"{path} mixes two encodings: line {line} is UTF-8, and another is not. "
+            "Export all of it as UTF-8."
+        )
+    del content, match
+    for start in range(0, len(text), CHUNK_BYTES):
+        yield text[start : start + CHUNK_BYTES].encode()

@@ -90,8 +90,9 @@ def open_sheet(
     preview = [cells for row_end, cells in filled if row_end > end]
     if not preview:
         raise MmsubError(f"{origin} has a header but no rows. Export or copy it again.")
-    # R writes no heading over its row names.
-    if all(len(cells) == len(headings) + 1 for cells in preview) and any(c[-1] for c in preview):
+    # R writes no heading over its row names. One row's spare cell must not shift all the others.
+    is_wider = all(len(cells) == len(headings) + 1 for cells in preview)
+    if is_wider and 2 * sum(bool(cells[-1]) for cells in preview) >= len(preview):
         headings = ["", *headings]
     return Sheet(
         origin=origin,

@@ -105,11 +105,11 @@ class Modality(Plugin):
         """Read the files that `source`, a `source_type`, names. No row may depend on another."""
 
     def columns_read(self) -> list[str] | None:
-        """Every heading that it may read from a site's tables, or None if it takes them all.
+        """Every heading that it may read from a site's tables, or None if it may read any.
 
-        A site's policy can limit these.
+        A policy with `fields` refuses None. Return [] if it reads no columns of a patient's record.
         """
-        return []
+        return None
 
     def feature_names(self) -> list[str] | None:
         """The compact features' names, if the study alone decides them."""

@@ -85,11 +85,9 @@ def test_a_dash_is_never_guessed(read, refusal):
     section = {"fields": {"er": field}}
     signs = read("clinical", "id,er\nP1,-\nP2,+\n", section=section)
     assert signs.inputs["clinical"].details == [{"er": "Neg"}, {"er": "Pos"}]
-    words = read("clinical", "id,er\nP1,-\nP2,Neg\n", section=section)
-    assert words.inputs["clinical"].patients == ["P2"]
-    assert "could be a value or mean missing" in refusal(
-        "clinical", "id,er\nP1,-\n", section=section
-    )
+    for others in ("", "P2,Neg\n", "P2,Neg\nP3,+\n"):
+        message = refusal("clinical", "id,er\nP1,-\n" + others, section=section)
+        assert "could be a value or mean missing" in message
 
 
 def test_fractions_are_not_taken_for_percentages(read, refusal):

@@ -166,3 +166,11 @@ def test_numbers_with_either_decimal_mark(number, style):
     expected = float(text.replace(",", ""))
     assert parse_number(text, ".") == expected
     assert parse_number(text.translate(str.maketrans(".,", ",.")), ",") == expected
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_first_accent_may_come_late(tmp_path, pack):
+    text = "id,note\n" + "".join(f"P{n},{n:0500}\n" for n in range(9000)) + "MÜLLER,é\n"
+    (tmp_path / "a.csv").write_bytes(pack(text.encode("cp1252")))
+    assert text.index("Ü") > 4 << 20
+    assert read_table(tmp_path / "a.csv").rows[-1] == ["MÜLLER", "é"]

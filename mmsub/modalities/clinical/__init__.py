@@ -8,7 +8,7 @@ from pydantic import Field, StringConstraints, model_validator
 
 from mmsub._util.arrays import Floats
 from mmsub.inputs import Inputs
-from mmsub.modalities.clinical.fields import ClinicalField, ClinicalSource
+from mmsub.modalities.clinical.fields import UNITS, ClinicalField, ClinicalSource
 from mmsub.readers.reading import Reading
 from mmsub.readers.spelling import heading_key
 from mmsub.study.plugins import Modality
@@ -39,7 +39,13 @@ class Clinical(Modality):
         return [pair for name, f in self.fields.items() for pair in f.feature_ranges(name).items()]
 
     def columns_read(self) -> list[str]:
-        return [heading for name, f in self.fields.items() for heading in (name, *f.headings)]
+        """A plain unit after a heading is not listed. Any other could name another column."""
+        plain = {unit for sizes in UNITS for unit in sizes}
+        return [
+            heading
+            for name, field in self.fields.items()
+            for heading in field.known_headings(name, None if field.unit in plain else field.unit)
+        ]
 
     def feature_names(self) -> list[str]:
         return [name for name, _ in self._ranges()]

@@ -8,6 +8,14 @@ from mmsub.readers.sources import RecordsSource
 from mmsub.readers.spelling import value_key
 from mmsub.settings import Settings, Text, Texts
 
+# Each unit's size, among those that it can be converted to.
+UNITS: tuple[dict[str | None, float], ...] = (
+    {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25},
+    {"mm": 1, "cm": 10, "m": 1000, "in": 25.4},
+    {"g": 1, "kg": 1000, "lb": 453.59237},
+    {"%": 1, "fraction": 100},
+)
+
 
 class ClinicalField(Settings):
     """One field of the study.
@@ -56,6 +64,11 @@ class ClinicalField(Settings):
                 raise ValueError(f"aliases names {category!r}. Add it to categories, or remove it.")
         self.meanings()
         return self
+
+    def known_headings(self, name: str, unit: str | None) -> list[str]:
+        """Its headings, and each of them followed by `unit`."""
+        plain = [*self.headings, name]
+        return plain + [f"{h} {word}{unit}" for h in plain for word in ("", "in ") if unit]
 
     def meanings(self) -> dict[str, str | float | None]:
         """What each declared spelling means, by its key. None is missing."""

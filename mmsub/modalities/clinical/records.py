@@ -10,7 +10,7 @@ from mmsub.modalities.clinical.fields import ClinicalField, ClinicalSource, Site
 from mmsub.modalities.clinical.values import ValueReader
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import Column, Records
-from mmsub.readers.spelling import clean, heading_key, some
+from mmsub.readers.spelling import clean, heading_key, outside, some
 from mmsub.readers.tables import ID_HEADINGS
 from mmsub.settings import unknown_name
 
@@ -46,7 +46,10 @@ def read_records(
     used: set[str] = set()
     for name, known in headings.items():
         with reading.problems.caught():
-            columns = tables.require(known[0]) if sites[name].column else tables.find(known)
+            if sites[name].column:
+                columns = tables.require(known[0], named_by_site=True)
+            else:
+                columns = tables.find(known)
             if not columns:
                 absent[name] = known
                 continue
@@ -64,6 +67,8 @@ def read_records(
         )
     if absent:
         unused = [heading for heading in tables.headings if heading not in used]
+        if reading.fields is not None:
+            unused = [heading for heading in unused if not outside([heading], reading.fields)]
         candidates = {
             name: _candidate(name, fields[name], known, unused, tables)
             for name, known in absent.items()
@@ -73,11 +78,7 @@ def read_records(
 
 
 def _headings(name: str, field: ClinicalField, site: SiteField) -> list[str]:
-    if site.column:
-        return [site.column]
-    plain = [*field.headings, name]
-    unit = site.unit or field.unit
-    return plain + [f"{h} {word}{unit}" for h in plain for word in ("", "in ") if unit]
+    return [site.column] if site.column else field.known_headings(name, site.unit or field.unit)
 
 
 def _report_absent(

@@ -4,17 +4,9 @@ import re
 from collections.abc import Sequence
 
 from mmsub._util.errors import MmsubError
-from mmsub.modalities.clinical.fields import ClinicalField, SiteField
+from mmsub.modalities.clinical.fields import UNITS, ClinicalField, SiteField
 from mmsub.readers.records import Column
 from mmsub.readers.spelling import decimal_mark, is_missing, parse_number, some, value_key
-
-# Each unit's size, among those that it can be converted to.
-_UNITS: tuple[dict[str | None, float], ...] = (
-    {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25},
-    {"mm": 1, "cm": 10, "m": 1000, "in": 25.4},
-    {"g": 1, "kg": 1000, "lb": 453.59237},
-    {"%": 1, "fraction": 100},
-)
 
 
 class ValueReader:
@@ -39,7 +31,7 @@ class ValueReader:
         where = f"{columns[0].table.origin}, column {columns[0].heading!r}"
         cells = [cell for column in columns for cell in dict.fromkeys(column.cells())]
         if "-" not in map(value_key, (*site.values, *field.categories, *field.missing)):
-            self._settle_dash(set(map(value_key, cells)), where)
+            self._check_dash(set(map(value_key, cells)), where)
         if field.type == "numerical":
             cells = [cell for cell in cells if value_key(cell) not in self.meanings]
             bare = [self.unit_suffix.sub("", cell) for cell in cells]
@@ -62,19 +54,17 @@ class ValueReader:
             f"Use {allowed}, or null."
         )
 
-    def _settle_dash(self, keys: set[str], where: str) -> None:
-        """A dash is "negative" beside a plus, and "missing" beside the word "negative"."""
+    def _check_dash(self, keys: set[str], where: str) -> None:
+        """A dash means what the study says, or else missing. The other cells may cast doubt."""
         if "-" not in keys:
             return
         meant = self.meanings.get("-")
-        is_no_sign = meant is None or any(self.meanings.get(key) == meant for key in keys - {"-"})
-        if ("+" in keys) == is_no_sign:
+        has_word = meant is not None and meant in map(self.meanings.get, keys - {"-"})
+        if has_word or ("+" in keys) == (meant is None):
             raise MmsubError(
                 f"{where}: '-' could be a value or mean missing. "
                 + self._how_to_map("-", "CATEGORY")
             )
-        if is_no_sign:
-            self.meanings["-"] = None
 
     def _refuse_fractions(self, cells: Sequence[str], where: str) -> None:
         numbers = {n for cell in cells if (n := parse_number(cell, self.decimal)) is not None}
@@ -109,7 +99,7 @@ class ValueReader:
     def _remedy(self, cell: str, number: float) -> str:
         assert self.field.range is not None
         lowest, highest = self.field.range
-        sizes = next((sizes for sizes in _UNITS if self.field.unit in sizes), {})
+        sizes = next((sizes for sizes in UNITS if self.field.unit in sizes), {})
         for unit, size in sizes.items():
             if lowest <= number * size / sizes[self.field.unit] <= highest:
                 return (
@@ -131,7 +121,7 @@ def _factor(name: str, field: ClinicalField, site: SiteField) -> float:
     factor = 1.0 if site.factor is None else site.factor
     if site.unit in (None, field.unit):
         return factor
-    for sizes in _UNITS:
+    for sizes in UNITS:
         if site.unit in sizes and field.unit in sizes:
             return factor * sizes[site.unit] / sizes[field.unit]
     raise MmsubError(

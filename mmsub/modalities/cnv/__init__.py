@@ -52,6 +52,9 @@ class Cnv(Modality):
         """The gene of each call in `details`. A call that was not measured is `UNMEASURED`."""
         return list(gene_table().symbols)
 
+    def columns_read(self) -> list[str]:
+        return []
+
     def feature_names(self) -> list[str]:
         return list(compact_ranges(self.genes, self.marker_genes))
 
