@@ -5,6 +5,8 @@ import sys
 from mmsub._util.arrays import Arrays, Shapes
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
+from mmsub.jobs.train import Train
 from mmsub.study import Study
 from mmsub_client.hospital import Hospital
 
@@ -17,6 +19,9 @@ class Echo(Question):
     def scopes(self) -> list[Scope]:
         return [Scope((), None)]
 
+    def check(self, terms: Terms) -> None:
+        """Any size will do."""
+
     def shapes(self, study: Study) -> Shapes:
         return {"x": self.values["x"].shape}
 
@@ -25,4 +30,5 @@ class Echo(Question):
 
 
 if __name__ == "__main__":
+    Train.questions = lambda self, study: (Echo,)  # type: ignore[method-assign]
     Hospital(sys.argv[1]).run()

@@ -1,6 +1,5 @@
 from pathlib import Path
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -32,10 +31,9 @@ def synthetic_files(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def seeded_noise(request):
-    """The product never seeds its noise. Only the tests of privacy itself need the real source."""
+    """Noise comes from each site's secret key. Tests of privacy and deployment use the real one."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name != "privacy":
-            patch.setattr(
-                "mmsub.privacy.mechanism.os", SimpleNamespace(urandom=Random(0).randbytes)
-            )
+        if request.path.parent.name not in ("privacy", "deployment"):
+            keys = Random(0)
+            patch.setattr("mmsub.privacy.mechanism.stream_key", lambda *_: keys.randbytes(32))
         yield

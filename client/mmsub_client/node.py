@@ -14,7 +14,7 @@ from mmsub.deployment.status import StatusWriter, running
 from mmsub_client.client_app import build_client_app
 from mmsub_client.connection import Unreachable, connect
 from mmsub_client.folder import HospitalFolder
-from mmsub_client.site_gate import SiteGate, end_mark, finish
+from mmsub_client.site_gate import SiteGate, conclude, end_mark, finish
 
 _SHORTEST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
@@ -30,6 +30,7 @@ def run_node(hospital: HospitalFolder) -> Path:
                 "The study that this site approved is over, so nothing was run. For a new one, run "
                 "`mmsub client approve` on its agreement."
             )
+            conclude(hospital)
         else:
             with closing(SiteGate(hospital, board.post)) as gate:
                 log.info("Read %d patients.", len(gate.site.cohort))
@@ -38,6 +39,7 @@ def run_node(hospital: HospitalFolder) -> Path:
                     on_farewell=lambda context, fingerprint: finish(hospital, fingerprint),
                 )
                 _serve(app, hospital, board, over)
+                gate.conclude()
         if not (results / "model").is_dir():
             raise MmsubError(
                 f"The run is over, but {results} has no model. Ask the coordinator for a copy."

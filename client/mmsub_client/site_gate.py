@@ -10,7 +10,8 @@ from mmsub.federation.agreement import Agreement
 from mmsub.federation.refusal import Code
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames
-from mmsub_client.folder import HospitalFolder
+from mmsub.jobs.base import job_of
+from mmsub_client.folder import HospitalFolder, read_local_cohort
 from mmsub_client.gate.gate import Gate
 from mmsub_client.gate.rules import read_header
 from mmsub_client.gate.store import DiskStore, forget_answers
@@ -57,6 +58,18 @@ def finish(hospital: HospitalFolder, fingerprint: bytes) -> None:
         forget_answers(hospital.store_folder, agreement.fingerprint)
     end_mark(hospital, agreement).parent.mkdir(exist_ok=True)
     end_mark(hospital, agreement).touch()
+
+
+def conclude(hospital: HospitalFolder) -> None:
+    """`Gate.conclude` with no gate at hand. The data is read only if work is left."""
+    agreement, profile = hospital.agreement, hospital.profile
+
+    def open_site() -> Site:
+        held = agreement.sites[profile.name].modalities
+        cohort = read_local_cohort(agreement.study, profile.data, held)
+        return Site(profile.name, agreement.study, cohort)
+
+    job_of(agreement).conclude(hospital.results, open_site)
 
 
 def end_mark(hospital: HospitalFolder, agreement: Agreement) -> Path:

@@ -4,7 +4,7 @@ from flwr.app import Context
 
 from mmsub_client.client_app import build_client_app
 from mmsub_client.folder import HospitalFolder
-from mmsub_client.site_gate import SiteGate, finish
+from mmsub_client.site_gate import SiteGate, conclude, finish
 
 
 def _hospital(context: Context) -> HospitalFolder:
@@ -12,7 +12,10 @@ def _hospital(context: Context) -> HospitalFolder:
     return HospitalFolder(str(context.node_config["hospital"]))
 
 
-app = build_client_app(
-    lambda context: SiteGate(_hospital(context)),
-    on_farewell=lambda context, fingerprint: finish(_hospital(context), fingerprint),
-)
+def _take_leave(context: Context, fingerprint: bytes) -> None:
+    """No process outlives its message here, so the farewell waits for the site's own report."""
+    finish(_hospital(context), fingerprint)
+    conclude(_hospital(context))
+
+
+app = build_client_app(lambda context: SiteGate(_hospital(context)), on_farewell=_take_leave)

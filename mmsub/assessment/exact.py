@@ -18,12 +18,14 @@ from mmsub.assessment.histograms import (
 from mmsub.assessment.scoring import (
     HeldOutQuestion,
     assessed_combinations,
+    check_reference,
     may_memorise,
     usual_size,
 )
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Attached, Question, Scope, Steps, ask, together
+from mmsub.federation.question import Attached, Kinds, Question, Scope, Steps, ask, together
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.learning.outputs import combination_names
 from mmsub.learning.training import Training
 from mmsub.study import Study
@@ -57,6 +59,9 @@ class Distances(Question):
 
     def scopes(self) -> list[Scope]:
         return [Scope((self.modality,), self.patients)]
+
+    def check(self, terms: Terms) -> None:
+        check_reference(self.reference, self.modality, terms)
 
     def shapes(self, study: Study) -> Shapes:
         return {"histogram": (len(distance.EDGES) + 1,)}
@@ -215,6 +220,9 @@ class OwnFigures(HeldOutQuestion):
             right = (logits.argmax(axis=1) == labels).sum()
             counts[self.sites.index(site.name)] = right if self.only_right_calls else len(labels)
         return {"patients": counts}
+
+
+EXACT_QUESTIONS: Kinds = (LossSlopes, Tallies, Distances, OwnFigures)
 
 
 def ask_own_figures(

@@ -15,10 +15,16 @@ from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes, softmax
 from mmsub.assessment import distance
 from mmsub.assessment.calibration import Assessment, Calibration, name_of
 from mmsub.assessment.histograms import metrics_of
-from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
+from mmsub.assessment.scoring import (
+    HeldOutQuestion,
+    assessed_combinations,
+    check_reference,
+    usual_size,
+)
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, PatientSum, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
@@ -41,7 +47,14 @@ class PrivateTallies(HeldOutQuestion, PatientSum):
     `gap` is the confidence less the accuracy, and `rise` what twice the sharpness adds to it.
     """
 
+    batched = True
+
     references: dict[str, Attached]
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        for name, reference in self.references.items():
+            check_reference(reference, name, terms)
 
     def shapes(self, study: Study) -> Shapes:
         count, classes, bins = len(self.combinations), len(study.classes), len(_MIDDLES)

@@ -10,8 +10,10 @@ from mmsub.assessment.calibration import ALL
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.site import Site
-from mmsub.learning.base import fusion_of, held_out_at
-from mmsub.learning.outputs import Outputs, combination_names
+from mmsub.federation.terms import Terms
+from mmsub.learning.base import check_models, fusion_of, held_out_at
+from mmsub.learning.outputs import Outputs, check_combinations, combination_names
+from mmsub.learning.scaling import scaling_specs
 from mmsub.learning.training import Training
 from mmsub.networks.network import Network
 from mmsub.study import Study
@@ -82,6 +84,11 @@ class HeldOutQuestion(Question):
             for combination, patients in zip(self.combinations, self.patients, strict=True)
         ]
 
+    def check(self, terms: Terms) -> None:
+        check_models(self.held_out, terms)
+        check_combinations(self.combinations, len(self.held_out), terms)
+        fusion_of(terms.study).check_fitted(self.fusion, len(self.held_out), terms)
+
     def scored(self, site: Site, combination: int) -> Scored:
         held_out = held_out_at(site, self.held_out)
 
@@ -98,6 +105,14 @@ class HeldOutQuestion(Question):
 
         digests = tuple(bundle.digest for bundle in (self.fusion, *self.held_out.values()))
         return site.cached(("scored", combination, self.plain, digests), compute)
+
+
+def check_reference(reference: ArrayBundle, modality: str, terms: Terms) -> None:
+    terms.require(modality in terms.study.modalities, "this modality")
+    if terms.holds(modality):
+        terms.bundle(reference, scaling_specs(reference, terms.width(modality)))
+    else:
+        terms.vouch(reference)
 
 
 def _plain_sum(outputs: Outputs) -> Floats:

@@ -3,13 +3,17 @@
 import hashlib
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from typing import Annotated
 
 from pydantic import Field
 
 from mmsub.settings import Settings
 from mmsub.study import Study
+from mmsub.study.schema import MAX_MODALITIES, ModalityName
 
 MAX_SITES = 1000
+TRAIN = "train"
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class SiteCard(Settings):
@@ -37,11 +41,21 @@ class SiteCard(Settings):
 
 
 class Agreement(Settings):
-    """One training. `nonce` tells it from other trainings of the same study by the same sites."""
+    """One job on one study.
+
+    Attributes:
+        nonce: Tells it from other runs of the same study by the same sites.
+        job: A module of `mmsub.jobs`.
+        reused: The digest of each modality's finished model that the job takes as it is.
+    """
 
     study: Study
     sites: dict[str, SiteCard] = Field(min_length=1, max_length=MAX_SITES)
     nonce: str
+    job: str = Field(default=TRAIN, pattern=r"^[a-z]{1,20}$", exclude_if=lambda job: job == TRAIN)
+    reused: dict[ModalityName, Digest] = Field(
+        default_factory=dict, max_length=MAX_MODALITIES, exclude_if=lambda reused: not reused
+    )
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,8 +1,10 @@
 """Typed questions, which sites answer with sums, and the generators that ask them."""
 
+import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,9 +20,40 @@ from pydantic import (
 
 from mmsub._util.arrays import Arrays, Floats, Mask, Shapes
 from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.study import Study
 from mmsub.study.schema import Group
+
+
+class Noise(BaseModel):
+    """Gaussian noise of `multiplier` times the sensitivity, on a Poisson sample of a group.
+
+    `release` is its name in the plan. Ledgers of version 0.1.0 have none.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    group: Group
+    multiplier: float = Field(gt=0)
+    rate: float = Field(default=1, gt=0, le=1)
+    release: str = Field(default="", exclude_if=lambda name: not name)
+
+
+class References:
+    """How a site finds what a question names: bundles by their digest, and noise by its release."""
+
+    def __init__(self, bundles: Mapping[str, ArrayBundle], noise: Callable[[str], Noise]) -> None:
+        self._bundles = bundles
+        self.noise = noise
+        self.used: Counter[str] = Counter()
+
+    def bundle(self, digest: str) -> ArrayBundle:
+        if digest not in self._bundles:
+            raise Refusal(Code.MISSING_BUNDLE)
+        self.used[digest] += 1
+        return self._bundles[digest]
 
 
 def _by_digest(bundle: ArrayBundle, info: SerializationInfo) -> str:
@@ -30,11 +63,21 @@ def _by_digest(bundle: ArrayBundle, info: SerializationInfo) -> str:
 
 
 def _from_digest(value: Any, info: ValidationInfo) -> ArrayBundle:
-    return value if isinstance(value, ArrayBundle) else info.context(value)  # type: ignore[misc]
+    references: Any = info.context
+    return value if isinstance(value, ArrayBundle) else references.bundle(value)
+
+
+def _from_release(value: Any, info: ValidationInfo) -> Noise:
+    references: Any = info.context
+    return value if isinstance(value, Noise) else references.noise(value)
 
 
 # A bundle in a question. It travels once, however many rounds in a row refer to it.
 Attached = Annotated[ArrayBundle, PlainValidator(_from_digest), PlainSerializer(_by_digest)]
+# Only the name of a release travels. Each site takes the noise from its own plan.
+Planned = Annotated[
+    Noise, PlainValidator(_from_release), PlainSerializer(lambda noise: noise.release)
+]
 
 
 class Scope(NamedTuple):
@@ -49,12 +92,12 @@ class Scope(NamedTuple):
 
 
 class Question(BaseModel):
-    """Subclassing registers a question under its class name. Its fields are what is sent."""
+    """Its class name and its fields are what is sent. A site takes only the kinds of its job."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     kinds: ClassVar[dict[str, type[Question]]] = {}
-    # False only where the answer is the same whoever the site's patients are.
+    # False where the answer needs no patient. In a private study it then has none in reach.
     reads_patients: ClassVar[bool] = True
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -75,6 +118,15 @@ class Question(BaseModel):
     def answer(self, site: Site) -> Arrays:
         """Sums over the site's patients. Only the gate calls this."""
 
+    def check(self, terms: Terms) -> None:
+        """Hold each field and array to what the study allows, before any patient is seen.
+
+        A kind with no `check` of its own is still private, but may have only small answers.
+        """
+
+    def keep(self, site: Site) -> None:
+        """Store what the question brought. It runs before each reply, with no patient in reach."""
+
     def singles_out(self) -> tuple[str, ...]:
         """The sites whose own figures the totals show."""
         return ()
@@ -83,14 +135,17 @@ class Question(BaseModel):
         return sum(math.prod(shape) for shape in self.shapes(study).values())
 
 
-class Noise(BaseModel):
-    """Gaussian noise of `multiplier` times the sensitivity, on a Poisson sample of a group."""
+type Kinds = tuple[type[Question], ...]
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    group: Group
-    multiplier: float = Field(gt=0)
-    rate: float = Field(default=1, gt=0, le=1)
+def kinds_in_package_of(plugin: object) -> Kinds:
+    """The questions that a third party defines beside its plug-in. mmsub's own are listed."""
+    packages = {base.__module__.partition(".")[0] for base in type(plugin).__mro__} - {"mmsub"}
+    return tuple(
+        kind
+        for kind in Question.kinds.values()
+        if kind.__module__.partition(".")[0] in packages and not inspect.isabstract(kind)
+    )
 
 
 class PatientSum(Question):
@@ -98,9 +153,14 @@ class PatientSum(Question):
 
     With `noise`, the gate picks the patients, cuts each row to the length `sensitivity()`, and
     adds the noise. Without, the sum is exact and covers all patients.
+
+    The gate hands it one patient at a time. A kind may set `batched`, which is not inherited, to
+    promise that its rows are independent whenever `check` has checked each of its bundles whole.
     """
 
-    noise: Noise | None = None
+    batched: ClassVar[bool] = False
+
+    noise: Planned | None = None
 
     @abstractmethod
     def sensitivity(self) -> float:

@@ -52,6 +52,13 @@ class Site:
     def folds_of(self, modality: str) -> Integers:
         return self.folds[self.cohort.rows[modality]]
 
+    @cached_property
+    def without_patients(self) -> Site:
+        if not len(self.cohort):
+            return self
+        nobody = self.cohort.select(np.zeros(len(self.cohort), dtype=bool))
+        return Site(self.name, self.study, nobody, folder=self.folder)
+
     def of_patient(self, row: int) -> Site:
         """A site that holds this one patient and nothing else."""
         if row not in self._of_patient:
@@ -67,5 +74,7 @@ class Site:
 
     def end_round(self) -> None:
         self._last_round, self._this_round = self._this_round, {}
+        if len(self.cohort):
+            self.without_patients.end_round()
         for site in self._of_patient.values():
             site.end_round()

@@ -7,7 +7,8 @@ import numpy as np
 from mmsub._util.arrays import Floats, log_softmax
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Steps
-from mmsub.learning.base import Fusion
+from mmsub.federation.terms import Terms
+from mmsub.learning.base import Fusion, is_built_in
 from mmsub.learning.outputs import Outputs
 from mmsub.learning.training import Training
 from mmsub.privacy.accounting import Releases
@@ -30,6 +31,10 @@ class FixedFusion(Fusion):
     def train(self, held_out: Mapping[str, ArrayBundle], training: Training) -> Steps[ArrayBundle]:
         yield from ()
         return ArrayBundle({})
+
+    def check_fitted(self, fitted: ArrayBundle, modalities: int, terms: Terms) -> None:
+        if is_built_in(self):
+            terms.bundle(fitted, {})
 
     def most_rounds(self) -> int:
         return 0

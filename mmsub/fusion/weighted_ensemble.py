@@ -10,10 +10,11 @@ from pydantic import PositiveFloat
 
 from mmsub._util.arrays import Arrays, Floats, Shapes, softmax
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Attached, Question, Scope, Steps, ask
+from mmsub.federation.question import Attached, Kinds, Question, Scope, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Spec, Terms
 from mmsub.fusion._ensemble import log_probabilities, mixture
-from mmsub.learning.base import Fusion, held_out_at
+from mmsub.learning.base import Fusion, check_models, held_out_at
 from mmsub.learning.outputs import Outputs, combination_names
 from mmsub.learning.training import Training
 from mmsub.study import Study
@@ -38,6 +39,10 @@ class EnsembleGradients(Question):
     def scopes(self) -> list[Scope]:
         names = tuple(self.held_out)
         return [Scope(combination_names(pair, names), count) for pair, count in self.pairs.items()]
+
+    def check(self, terms: Terms) -> None:
+        check_models(self.held_out, terms)
+        terms.bundle(self.fusion, {"log_weights": Spec((len(self.held_out),))})
 
     def shapes(self, study: Study) -> Shapes:
         return {"loss": (), "gradient": (len(self.held_out),)}
@@ -95,6 +100,9 @@ class WeightedEnsemble(Fusion):
 
     def logits(self, fitted: ArrayBundle, outputs: Outputs, study: Study) -> Floats:
         return mixture(outputs, fitted["log_weights"])
+
+    def questions(self) -> Kinds:
+        return (EnsembleGradients,)
 
     def most_rounds(self) -> int:
         return _MAX_ROUNDS

@@ -11,16 +11,16 @@ from mmsub._util.arrays import Floats, Integers
 from mmsub._util.errors import MmsubError
 from mmsub.data.cohort import Cohort
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps
+from mmsub.federation.question import Kinds, Steps
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms, modest
 from mmsub.inputs import Inputs
-from mmsub.learning.outputs import (
-    Outputs,
-)
+from mmsub.learning.outputs import Outputs
+from mmsub.learning.statistics import STATISTICS_QUESTIONS
 from mmsub.learning.training import Training
 from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
-from mmsub.study.plugins import FusionSettings, ModelSettings
+from mmsub.study.plugins import FusionSettings, ModelSettings, Plugin
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,16 @@ class Model(ModelSettings):
     def most_rounds(self) -> int:
         """The most round trips that `train` can take. Sites refuse more."""
 
+    def questions(self) -> Kinds:
+        """The kinds that `train` asks. Those in a third party's own package need no listing."""
+        return STATISTICS_QUESTIONS
+
+    def check_held_out(self, held_out: ArrayBundle, modality: str, terms: Terms) -> None:
+        """Check a `Trained.held_out` that a site was sent.
+
+        Checking it whole promises that no patient's logits then depend on another patient.
+        """
+
     def held_out_logits(
         self, held_out: ArrayBundle, inputs: Inputs, folds: Integers, study: Study
     ) -> Floats:
@@ -95,6 +105,13 @@ class Fusion(FusionSettings):
     def most_rounds(self) -> int:
         """The most round trips that `train` can take. Sites refuse more."""
 
+    def questions(self) -> Kinds:
+        """The kinds that `train` asks. Those in a third party's own package need no listing."""
+        return ()
+
+    def check_fitted(self, fitted: ArrayBundle, modalities: int, terms: Terms) -> None:
+        """As `Model.check_held_out`, for what `train` gave on this many modalities."""
+
     def releases(self) -> Releases:
         """What `train` releases under differential privacy, with shares that add up to 1."""
         raise MmsubError(
@@ -109,6 +126,23 @@ def model_of(study: Study, modality: str) -> Model:
 
 def fusion_of(study: Study) -> Fusion:
     return cast(Fusion, study.fusion)
+
+
+def is_built_in(plugin: Plugin) -> bool:
+    """A third party's subclass may fit other arrays, and mix patients, so it inherits no check."""
+    return type(plugin).__module__.startswith("mmsub.")
+
+
+def check_models(held_out: Mapping[str, ArrayBundle], terms: Terms) -> None:
+    """Check the modality models that a question brings."""
+    known = held_out.keys() <= terms.study.modalities.keys()
+    terms.require(bool(held_out) and known, "these modalities")
+    for name, bundle in held_out.items():
+        terms.array(bundle, "log_prior", modest(terms.classes))
+        if terms.holds(name):
+            model_of(terms.study, name).check_held_out(bundle, name, terms)
+        else:
+            terms.vouch(bundle)
 
 
 def compute_outputs(

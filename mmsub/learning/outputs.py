@@ -1,11 +1,15 @@
 """The outputs of all modality models for a cohort: what a fusion takes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mmsub._util.arrays import Floats, Integers, Mask
+from mmsub.federation.terms import Terms
+
+# With totals of their own: all that five modalities have.
+MOST_COMBINATIONS = 31
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Outputs:
 def combination_numbers(present: Mask) -> Integers:
     """A combination of modalities is a number whose bit `i` stands for modality `i`."""
     return present @ (1 << np.arange(present.shape[-1]))
+
+
+def check_combinations(combinations: Collection[int], modalities: int, terms: Terms) -> None:
+    known = {number for number in combinations if 0 <= number < 2**modalities}
+    distinct = 0 < len(known) == len(combinations)
+    terms.require(distinct and len(known) <= MOST_COMBINATIONS + 1, "these combinations")
 
 
 def combination_members(combination: int | Integers, modalities: int) -> Mask:

@@ -5,12 +5,22 @@ from numpy.typing import ArrayLike
 
 from mmsub._util.arrays import Arrays, Floats
 from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.terms import Spec, flags, indices
 
 
 def range_scaling(ranges: ArrayLike, width: int) -> Arrays:
     """What `standardise` takes to make each public range run from -1 to 1."""
     low, high = np.broadcast_to(ranges, (width, 2)).T
     return {"kept": np.arange(width), "mean": (low + high) / 2, "scale": (high - low) / 2}
+
+
+def scaling_specs(sent: ArrayBundle, width: int, *, index: str = "kept") -> dict[str, Spec]:
+    """What a scaling that was fitted on patients may hold, for `width` features."""
+    chosen = indices(sent[index], below=width)
+    each = chosen.shape
+    optional = {"precision": Spec(each * 2), "whole": flags(*each)}
+    specs = {index: chosen, "mean": Spec(each), "scale": Spec(each, low=0)}
+    return specs | {name: spec for name, spec in optional.items() if name in sent}
 
 
 def standardise(scaling: ArrayBundle, features: Floats) -> Floats:
@@ -47,6 +57,12 @@ def public_scaling(ranges: Floats | None, width: int) -> ArrayBundle:
     if ranges is None:
         return ArrayBundle({"kept": np.arange(width)})
     return ArrayBundle(range_scaling(ranges, width))
+
+
+def unit_scaling(ranges: Floats | None, width: int) -> ArrayBundle:
+    """The first `width` public ranges, for rows that are then cut to unit length."""
+    arrays = range_scaling((-1.0, 1.0) if ranges is None else np.asarray(ranges)[:width], width)
+    return ArrayBundle(arrays, {"unit_length": True, "embedding": ranges is None})
 
 
 def scaled(setup: ArrayBundle, features: Floats) -> Floats:

@@ -17,9 +17,10 @@ from mmsub._util.errors import MmsubError
 from mmsub.data.cohort import patient_hashes
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.fixed_point import LIMBS, join_limbs, split_into_limbs
-from mmsub.federation.question import Attached, PatientSum, Question, Scope, Steps, ask
+from mmsub.federation.question import Attached, Kinds, PatientSum, Question, Scope, Steps, ask
 from mmsub.federation.site import Site
-from mmsub.learning.scaling import standardise
+from mmsub.federation.terms import Spec, Terms, flags, indices
+from mmsub.learning.scaling import scaling_specs, standardise, unit_scaling
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
@@ -46,6 +47,9 @@ class ModalityQuestion(Question):
 class FeatureCounts(ModalityQuestion):
     width: int
 
+    def check(self, terms: Terms) -> None:
+        terms.require(self.width == terms.width(self.modality), "this number of features")
+
     def shapes(self, study: Study) -> Shapes:
         return dict.fromkeys(("observed", "zeros", "ones", "whole"), (self.width,))
 
@@ -60,6 +64,10 @@ class FeatureMoments(ModalityQuestion):
     """Sums and sums of squares. `paired` features also get their counts in pairs."""
 
     features: Attached
+
+    def check(self, terms: Terms) -> None:
+        width, sent = terms.width(self.modality), self.features
+        terms.bundle(sent, {name: indices(sent[name], below=width) for name in ("kept", "paired")})
 
     def shapes(self, study: Study) -> Shapes:
         kept, paired = len(self.features["kept"]), len(self.features["paired"])
@@ -80,6 +88,10 @@ class FeatureSides(ModalityQuestion):
     """How many patients lie on each side of the mean."""
 
     features: Attached
+
+    def check(self, terms: Terms) -> None:
+        kept = indices(self.features["kept"], below=terms.width(self.modality))
+        terms.bundle(self.features, {"kept": kept, "mean": Spec(kept.shape)})
 
     def shapes(self, study: Study) -> Shapes:
         return dict.fromkeys(("below", "above"), self.features["mean"].shape)
@@ -132,6 +144,10 @@ def fit_scaling(modality: str, training: Training) -> Steps[tuple[Arrays, Floats
 class _GramQuestion(ModalityQuestion):
     scaling: Attached
 
+    def check_scaling(self, terms: Terms, **others: Spec) -> None:
+        specs = scaling_specs(self.scaling, terms.width(self.modality))
+        terms.bundle(self.scaling, {**specs, "jitter": Spec(specs["kept"].shape), **others})
+
     def scores(self, site: Site) -> Floats:
         """The jitter is drawn from the ID, so that it does not depend on the site.
 
@@ -149,6 +165,10 @@ class _GramQuestion(ModalityQuestion):
 class Gram(_GramQuestion):
     """The upper triangle, without the entries that too few patients make up."""
 
+    def check(self, terms: Terms) -> None:
+        kept = len(self.scaling["kept"])
+        self.check_scaling(terms, released=flags(kept, kept))
+
     def shapes(self, study: Study) -> Shapes:
         return {"products": (int(self.scaling["released"].sum()),)}
 
@@ -159,6 +179,10 @@ class Gram(_GramQuestion):
 
 class GramSketch(_GramQuestion):
     """The Gram matrix times a few probes: its main directions, and too few to span a patient."""
+
+    def check(self, terms: Terms) -> None:
+        probes = min(self.scaling["probes"].shape[-1], _MOST_PROBES)
+        self.check_scaling(terms, probes=Spec((len(self.scaling["kept"]), probes)))
 
     def shapes(self, study: Study) -> Shapes:
         return {"products": self.scaling["probes"].shape}
@@ -240,24 +264,45 @@ def _sketch_spectrum(modality: str, patients: int, scaling: Arrays) -> Steps[Spe
     return Spectrum(directions, variances + remainder, remainder)
 
 
-class _PrivateLinearSum(PatientSum):
-    modality: str
-    patients: int
-    scaling: Attached
+class PrivateMean(ModalityQuestion, PatientSum):
+    """The first `width` features, from -1 to 1 over their public ranges. A missing value is 0."""
 
-    def scopes(self) -> list[Scope]:
-        return [Scope((self.modality,), self.patients)]
+    batched = True
 
+    width: int
+    # Whether the modality has no public ranges, so that each row is cut to unit length.
+    embedding: bool
 
-class PrivateMean(_PrivateLinearSum):
-    """Features scaled to run from -1 to 1. A missing value counts as the middle of its range."""
+    def check(self, terms: Terms) -> None:
+        ranges = terms.study.modalities[self.modality].feature_ranges()
+        terms.require(0 < self.width <= terms.width(self.modality), "this number of features")
+        terms.require(self.embedding == (ranges is None), "this scaling")
 
     def shapes(self, study: Study) -> Shapes:
-        return {"sums": self.scaling["mean"].shape}
+        return {"sums": (self.width,)}
 
     def sensitivity(self) -> float:
-        return 1 if self.scaling.meta["embedding"] else math.sqrt(len(self.scaling["mean"]))
+        return 1 if self.embedding else math.sqrt(self.width)
 
     def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
+        scaling = unit_scaling(site.study.modalities[self.modality].feature_ranges(), self.width)
         features = site.inputs(self.modality).features[chosen[site.cohort.rows[self.modality]]]
-        yield np.nan_to_num(standardise(self.scaling, features))
+        yield np.nan_to_num(standardise(scaling, features))
+
+
+def private_mean(modality: str, training: Training, width: int) -> Steps[Floats]:
+    """The noisy mean of the first `width` features, from the model's release `mean`."""
+    public = unit_scaling(training.study.modalities[modality].feature_ranges(), width)
+    patients = training.expected_training_patients(modality)
+    question = PrivateMean(
+        modality=modality,
+        patients=patients,
+        width=width,
+        embedding=public.meta["embedding"],
+        noise=training.noise[f"modalities.{modality}.mean"],
+    )
+    total = yield from ask(question)
+    return public["mean"] + public["scale"] * (total["sums"] / patients).clip(-1, 1)
+
+
+STATISTICS_QUESTIONS: Kinds = (FeatureCounts, FeatureMoments, FeatureSides, Gram, GramSketch)

@@ -10,17 +10,25 @@ import numpy as np
 from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes
 from mmsub._util.errors import MmsubError
 from mmsub.federation.agreement import Roster
-from mmsub.federation.question import Noise, PatientSum, Question, Scope, Steps, ask, together
+from mmsub.federation.question import (
+    Kinds,
+    Noise,
+    PatientSum,
+    Question,
+    Scope,
+    Steps,
+    ask,
+    together,
+)
 from mmsub.federation.runner import Runner
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.inputs import Inputs
-from mmsub.learning.outputs import combination_names, combination_numbers
+from mmsub.learning.outputs import MOST_COMBINATIONS, combination_names, combination_numbers
 from mmsub.study import Study
 
 _WIDTH_BYTES = 4
 _HASH_BYTES = 8
-# All that five modalities have.
-_MOST_COMBINATIONS = 31
 
 
 @dataclass(frozen=True)
@@ -99,10 +107,16 @@ class Inventory:
 
 
 class PatientCounts(PatientSum):
+    batched = True
+
     modalities: tuple[str, ...]
 
     def scopes(self) -> list[Scope]:
         return [Scope((), None)]
+
+    def check(self, terms: Terms) -> None:
+        known = terms.study.modalities.keys() & self.modalities
+        terms.require(0 < len(known) == len(self.modalities), "these modalities")
 
     def shapes(self, study: Study) -> Shapes:
         count = len(self.modalities)
@@ -127,6 +141,9 @@ class PatientCounts(PatientSum):
             combinations & site.members(study.held_out_group)[:, None],
         ]
         yield np.hstack(parts)[chosen].astype(np.float32)
+
+
+STARTING_QUESTIONS: Kinds = (LayoutBits, PatientCounts)
 
 
 def take_inventory(layouts: Mapping[str, FeatureSchema], noise: Noise | None) -> Steps[Inventory]:
@@ -171,11 +188,14 @@ class Training:
         """Those that are trained: the study's, less optional ones that nobody holds."""
         return tuple(self.inventory.layouts)
 
+    def expected_training_patients(self, modality: str) -> int:
+        return round(self.inventory.patients(modality) * (1 - 1 / self.study.inner_folds))
+
     def own_combinations(self) -> list[int]:
         """Those that get totals of their own: single modalities first, then the commonest."""
         counts = self.inventory.held_out_combinations
         ranked = sorted(range(1, len(counts)), key=lambda n: (n.bit_count() > 1, -counts[n], -n))
-        return sorted([n for n in ranked if self.may_single_out(n)][:_MOST_COMBINATIONS])
+        return sorted([n for n in ranked if self.may_single_out(n)][:MOST_COMBINATIONS])
 
     def may_single_out(self, combination: int) -> bool:
         """Whether the floors allow totals over the held-out patients with these modalities."""

@@ -8,15 +8,16 @@ from pydantic import Field
 from mmsub._util.arrays import Arrays, Floats, Integers, Shapes
 from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Attached, Steps, ask
+from mmsub.federation.question import Attached, Kinds, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms, equal_to, indices
 from mmsub.inputs import Inputs
-from mmsub.learning.scaling import public_scaling, scaled, scaled_with_neighbours
+from mmsub.learning.scaling import public_scaling, scaled, scaled_with_neighbours, scaling_specs
 from mmsub.learning.statistics import FeatureCounts, ModalityQuestion, fit_statistics
 from mmsub.learning.training import Training
 from mmsub.modalities.cnv.genes import UNMEASURED, gene_table
 from mmsub.networks.model import NetworkModel
-from mmsub.networks.network import Batcher, Dropout, Widths, dense_weights
+from mmsub.networks.network import Batcher, Dropout, SetupSpecs, Widths, dense_weights
 from mmsub.study import Study
 
 if TYPE_CHECKING:
@@ -46,6 +47,18 @@ class TabularNetwork(NetworkModel):
         if self._takes_genes(modality, training.study):
             return fit_genes(modality, training)
         return fit_features(modality, training, max_missing=self.max_missing)
+
+    def questions(self) -> Kinds:
+        return (*super().questions(), GeneCounts, GeneMoments)
+
+    def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
+        genes, width = self._takes_genes(modality, terms.study), terms.width(modality)
+        if terms.private:
+            ranges = terms.study.modalities[modality].feature_ranges()
+            return equal_to((_all_genes() if genes else public_scaling(ranges, width)).arrays), {}
+        if genes:
+            return scaling_specs(setup, len(gene_table().symbols), index="genes"), {}
+        return scaling_specs(setup, width), {}
 
     def build(
         self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool
@@ -112,6 +125,10 @@ class GeneCounts(ModalityQuestion):
 class GeneMoments(ModalityQuestion):
     genes: Attached
 
+    def check(self, terms: Terms) -> None:
+        genes = indices(self.genes["genes"], below=len(gene_table().symbols))
+        terms.bundle(self.genes, {"genes": genes})
+
     def shapes(self, study: Study) -> Shapes:
         return dict.fromkeys(("sums", "squares"), self.genes["genes"].shape)
 
@@ -124,14 +141,18 @@ def _calls(inputs: Inputs) -> Integers:
     return np.array(inputs.details, np.int8).reshape(len(inputs), len(gene_table().symbols))
 
 
+def _all_genes() -> ArrayBundle:
+    """Which genes are measured is not public, and the range of a call is."""
+    count = len(gene_table().symbols)
+    return ArrayBundle(
+        {"genes": np.arange(count), "mean": np.zeros(count), "scale": np.ones(count)}
+    )
+
+
 def fit_genes(modality: str, training: Training) -> Steps[ArrayBundle]:
     """Z-scores of the genes that no patient lacks, and that enough patients have altered."""
     if training.noise:
-        # Which genes are measured is not public, and the range of a call is.
-        genes = np.arange(len(gene_table().symbols))
-        return ArrayBundle(
-            {"genes": genes, "mean": np.zeros(len(genes)), "scale": np.ones(len(genes))}
-        )
+        return _all_genes()
     patients, floor = training.inventory.patients(modality), training.study.privacy.min_patients
     counts = yield from ask(GeneCounts(modality=modality, patients=None))
     genes = np.flatnonzero((counts["measured"] == patients) & (counts["altered"] >= floor))

@@ -10,6 +10,7 @@ from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Noise, PatientSum, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.networks.fedavg import Fit, ServerAdam, fitted_bundle, measure
 from mmsub.networks.network import Network, class_weights
 from mmsub.networks.questions import CHUNK, NetworkQuestion, Task
@@ -20,6 +21,10 @@ class StartingWeights(NetworkQuestion):
     reads_patients = False
 
     length: int = Field(ge=1, le=CHUNK)
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        terms.require(self.task.private_weights(terms).shape == (self.length,), "this size")
 
     def shapes(self, study: Study) -> Shapes:
         return {"sites": (), "weights": (self.length,)}
@@ -34,7 +39,16 @@ class StartingWeights(NetworkQuestion):
 class PatientGradients(NetworkQuestion, PatientSum):
     """Each patient's gradient, over all of their patches or nodes, cut to the length `clip`."""
 
+    batched = True
+
     clip: PositiveFloat
+
+    def check(self, terms: Terms) -> None:
+        self.task.check(terms)
+        terms.require(self.task.modality is not None, "private steps of a fusion")
+        terms.require(self.clip == self.task.network(terms.study).clip, "this clip")
+        (chunk,) = self.weights
+        terms.bundle(chunk, {"values": self.task.private_weights(terms)})
 
     def shapes(self, study: Study) -> Shapes:
         return {"gradient": (sum(map(len, self.chunks)),)}

@@ -10,14 +10,15 @@ from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.data.cohort import HELD_OUT_FOLD
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps
+from mmsub.federation.question import Kinds, Steps
+from mmsub.federation.terms import Terms
 from mmsub.inputs import Inputs
 from mmsub.learning.base import Model, Trained
 from mmsub.learning.training import Training
-from mmsub.networks.dpsgd import dp_sgd, refuse_too_large
+from mmsub.networks.dpsgd import PatientGradients, StartingWeights, dp_sgd, refuse_too_large
 from mmsub.networks.fedavg import Fit, fedavg, most_round_trips
 from mmsub.networks.network import Examples, Network, trained_log_prior
-from mmsub.networks.questions import Task
+from mmsub.networks.questions import AVERAGING_QUESTIONS, Task
 from mmsub.privacy.accounting import Release, Releases
 from mmsub.study import Study
 
@@ -119,6 +120,19 @@ class NetworkModel(Network, Model):
         examples = self.examples(fitted, inputs, study)
         scores = run_network(examples, [fitted["weights"]], "patch_scores")
         return np.split(scores, np.cumsum(sizes)[:-1])
+
+    def questions(self) -> Kinds:
+        return (*super().questions(), *AVERAGING_QUESTIONS, StartingWeights, PatientGradients)
+
+    def check_held_out(self, held_out: ArrayBundle, modality: str, terms: Terms) -> None:
+        arrays, meta = dict(held_out.arrays), dict(held_out.meta)
+        del arrays["weights"]
+        candidate = meta.pop("candidate")
+        setup = ArrayBundle(arrays, meta)
+        task = Task(modality=modality, candidate=candidate, setup=setup, patients=None)
+        if task.check(Terms(terms.agreement, terms.site)) and terms.private:
+            terms.array(held_out, "weights", task.private_weights(terms))
+            terms.vouch(held_out)
 
     def most_rounds(self) -> int:
         variants = map(self.variant, range(len(self.choices())))

@@ -13,6 +13,7 @@ from pydantic import Field, PositiveFloat, ValidationError, model_validator
 
 from mmsub._util.arrays import Floats, Integers, log_prior
 from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.terms import Specs, Terms
 from mmsub.settings import Settings, unknown_name
 from mmsub.study import Study
 
@@ -26,6 +27,7 @@ type Module = nn.Module
 # The arguments of the module: NumPy arrays, or anything with `to(device)`.
 type Batch = tuple[Any, ...]
 type Batcher = Callable[[Integers], Batch]
+type SetupSpecs = tuple[Specs, dict[str, Any]]
 Width = Annotated[int, Field(ge=1, le=16384)]
 Widths = Annotated[tuple[Width, ...], Field(max_length=16)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -164,6 +166,10 @@ class Network(TrainingSettings):
         Only with `learning` may a patient's part depend on other patients, or on torch's
         generator, which is seeded. A site keeps the function for as long as it trains.
         """
+
+    def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs | None:
+        """The arrays and the `meta` of the statistics that it asks first. None leaves them free."""
+        return None
 
     def losses(self, module: nn.Module, batch: Batch, labels: Tensor) -> Tensor:
         """The training loss of each patient."""

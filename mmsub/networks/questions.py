@@ -7,10 +7,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from mmsub._util.arrays import Arrays, Floats, Integers, Shapes, log_prior, log_softmax
-from mmsub.federation.question import Attached, Question, Scope
+from mmsub.federation.question import Attached, Kinds, Question, Scope
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
-from mmsub.learning.base import held_out_at
+from mmsub.federation.terms import Spec, Terms, modest
+from mmsub.learning.base import check_models, held_out_at, is_built_in
 from mmsub.networks.network import Examples, Network
 from mmsub.study import Study
 
@@ -19,6 +20,10 @@ MAX_WEIGHTS = 500_000_000
 CHUNK = 1 << 23
 MAX_CHUNKS = -(-MAX_WEIGHTS // CHUNK)
 _PROBED_WEIGHTS = 4096
+_WIDEST_REPRESENTATION = 1 << 16
+_LARGEST_START = 100
+# In learning rates.
+_LONGEST_ADAM_STEP = 10
 
 
 class Task(BaseModel):
@@ -57,6 +62,37 @@ class Task(BaseModel):
             raise Refusal(Code.BEYOND_STUDY, "The study has no such network.")
         return section.variant(self.candidate)
 
+    def check(self, terms: Terms) -> bool:
+        """Whether `setup` could be checked whole."""
+        network: Any = self.network(terms.study)
+        if self.modality is None:
+            check_models(self.held_out, terms)
+            widths = Spec((len(self.held_out),), 1, _WIDEST_REPRESENTATION, "i")
+            terms.array(self.setup, "widths", widths)
+            return False
+        terms.require(not self.held_out, "other models beside a modality's network")
+        found = network.setup_specs(self.setup, self.modality, terms)
+        if not (found and is_built_in(network)):
+            return False
+        counts = Spec((terms.classes,), 0, 2**40, "i")
+        specs = {**found[0], "class_counts": counts, "log_prior": modest(terms.classes)}
+        terms.bundle(self.setup, specs, found[1] | {"modality": self.modality})
+        return True
+
+    def private_weights(self, terms: Terms) -> Spec:
+        """Those of the network that the site builds itself, no further out than Adam can go."""
+
+        def count() -> int:
+            from mmsub.networks.torch import weights
+
+            return len(weights.flatten(weights.restore(self.examples(terms.site)["all"], [])))
+
+        network = self.network(terms.study)
+        reach = _LARGEST_START + _LONGEST_ADAM_STEP * (
+            network.private_learning_rate * network.private_steps
+        )
+        return Spec((terms.site.cached(("size", self.key), count),), -reach, reach)
+
     def examples(self, site: Site) -> dict[str, Examples]:
         """By group. A fusion's `training` patients are those that the models held out."""
         return site.cached(self.key, lambda: self._examples(site))
@@ -86,6 +122,11 @@ class NetworkQuestion(Question):
 
     def scopes(self) -> list[Scope]:
         return self.task.scopes()
+
+    def check(self, terms: Terms) -> None:
+        self.task.check(terms)
+        for chunk in self.weights:
+            terms.bundle(chunk, {"values": Spec((min(chunk["values"].size, CHUNK),))})
 
     @property
     def chunks(self) -> list[Floats]:
@@ -139,6 +180,10 @@ class TrainedWeights(NetworkQuestion):
     start: int = Field(ge=0)
     length: int = Field(ge=1, le=CHUNK)
 
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        terms.require(self.round < self.task.network(terms.study).rounds, "so many rounds")
+
     def shapes(self, study: Study) -> Shapes:
         return {"weights": (self.length,), "count": (), "loss": ()}
 
@@ -146,8 +191,6 @@ class TrainedWeights(NetworkQuestion):
         from mmsub.networks.torch.local import train_locally
 
         examples = self.task.examples(site)["training"]
-        if self.round >= examples.network.rounds:
-            raise Refusal(Code.BEYOND_STUDY)
         key = (self.task.key, self.round, *(bundle.digest for bundle in self.weights))
         trained = site.cached(key, lambda: train_locally(examples, self.chunks, self._seed(site)))
         chunk = trained.weights[self.start : self.start + self.length]
@@ -187,3 +230,6 @@ class HeldOutLoss(NetworkQuestion):
             "loss": -scores[np.arange(len(labels)), labels].sum(),
             "count": np.array(len(labels)),
         }
+
+
+AVERAGING_QUESTIONS: Kinds = (NetworkSize, WeightsArrived, TrainedWeights, HeldOutLoss)

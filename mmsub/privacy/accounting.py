@@ -28,6 +28,17 @@ def epsilon_spent(spending: Spending, *, delta: float) -> float:
     return max(_epsilon(history(spending, side), delta) for side in ("training", "held_out"))
 
 
+def epsilon_charged(spending: Spending, *, planned: float, delta: float) -> float:
+    """What a ledger records for part of a plan that costs `planned` as a whole.
+
+    The coordinator chooses where to stop. Adding up what came before is sound then only without
+    sampling, so the first sampled release is charged with the whole plan.
+    """
+    if any(noise.rate < 1 for noise in spending):
+        return planned
+    return min(epsilon_spent(spending, delta=delta), planned)
+
+
 def history(spending: Spending, side: str) -> History:
     """The releases that cover a patient on one side of the split."""
     releases = {noise: steps for noise, steps in spending.items() if noise.group in ("all", side)}
@@ -83,13 +94,13 @@ class Release:
     steps: int = 1
     rate: float = 1.0
 
-    def noise(self, budget: float) -> Noise:
+    def noise(self, budget: float, name: str = "") -> Noise:
         """The noise that spends about this share of `budget`, a squared signal-to-noise ratio."""
         precision = budget * self.share / self.steps
         if self.rate < 1:
             # The central limit of sampled steps. The accountant checks the plan as a whole.
             precision = math.log1p(precision / self.rate**2)
-        return Noise(group=self.group, multiplier=precision**-0.5, rate=self.rate)
+        return Noise(group=self.group, multiplier=precision**-0.5, rate=self.rate, release=name)
 
 
 type Releases = Mapping[str, Release]
@@ -98,7 +109,7 @@ type Releases = Mapping[str, Release]
 def plan_noise(releases: Releases, *, epsilon: float, delta: float) -> dict[str, Noise]:
     """The least noise for each release with which all of them stay within the budget."""
     budget = _largest_budget(tuple(releases.values()), epsilon, delta)
-    return {name: release.noise(budget) for name, release in releases.items()}
+    return {name: release.noise(budget, name) for name, release in releases.items()}
 
 
 @lru_cache

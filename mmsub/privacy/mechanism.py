@@ -1,48 +1,92 @@
-"""Sampling, clipping and noise, from the operating system's secure source."""
+"""Sampling, clipping and noise. No patient, and no array of the coordinator's, can make it fail."""
 
+import hmac
 import math
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from mmsub._util.arrays import Floats, Mask
+from mmsub._util.progress import log
 from mmsub.federation.question import Noise, PatientSum
 from mmsub.federation.site import Site
 
+# The smallest uniform is 2**-53, so no draw lies further out than this many deviations.
+FARTHEST_DRAW = 8.6
 
-def clipped_sum(question: PatientSum, noise: Noise, site: Site, *, isolate: bool = True) -> Floats:
-    """The sum over a Poisson sample of the group, to which no patient adds more than allowed.
 
-    With `isolate`, the question sees one patient at a time. That is slower, but no arrays that a
-    coordinator crafts can then make one patient's row depend on another's.
+def stream_key(secret: bytes, *context: object) -> bytes:
+    return hmac.digest(secret, repr(("mmsub noise", *context)).encode(), "sha256")
+
+
+class Draws:
+    """Random numbers from AES-256-CTR. The same secret and context give the same numbers."""
+
+    def __init__(self, secret: bytes, *context: object) -> None:
+        # Each key serves one answer, so the counter can start at zero.
+        cipher = Cipher(algorithms.AES(stream_key(secret, *context)), modes.CTR(bytes(16)))
+        self._stream = cipher.encryptor()
+
+    def uniform(self, size: int) -> Floats:
+        """On (0, 1]."""
+        words = np.frombuffer(self._stream.update(bytes(8 * size)), dtype="<u8")
+        return ((words >> 11) + 1) * 2.0**-53
+
+    def normal(self, size: int) -> Floats:
+        return np.sqrt(-2 * np.log(self.uniform(size))) * np.cos(2 * np.pi * self.uniform(size))
+
+    def sample(self, site: Site, noise: Noise) -> Mask:
+        """A Poisson sample of the release's group."""
+        return site.members(noise.group) & (self.uniform(len(site.cohort)) <= noise.rate)
+
+
+def noise_deviation(question: PatientSum, noise: Noise, *, honest_sites: int) -> float:
+    """A site's share, such that those of `honest_sites` add up to the whole noise."""
+    return noise.multiplier * question.sensitivity() / math.sqrt(honest_sites)
+
+
+def clipped_sum(question: PatientSum, site: Site, chosen: Mask, *, batched: bool = False) -> Floats:
+    """The sum of the chosen patients' rows, to which none adds more than the sensitivity.
+
+    Unless it is `batched`, the question sees one patient at a time, so that no row can depend on
+    another patient. A row that fails, is not finite or has another width counts as zero: an error
+    would tell the coordinator about that patient.
     """
-    chosen = site.members(noise.group) & (_uniform(len(site.cohort)) <= noise.rate)
-    limit = question.sensitivity()
-    total = np.zeros(question.size(site.study))
-    for block in _isolated_rows(question, site, chosen) if isolate else question.rows(site, chosen):
+    size, limit = question.size(site.study), question.sensitivity()
+    with np.errstate(all="ignore"):
+        if batched:
+            try:
+                return _clipped(question.rows(site, chosen), size, limit, most=chosen.sum())
+            except Exception as error:
+                log.debug("Taking the patients one at a time, after: %r", error)
+        total, failures = np.zeros(size), []
+        for row in np.flatnonzero(chosen).tolist():
+            try:
+                blocks = question.rows(site.of_patient(row), np.ones(1, dtype=bool))
+                total += _clipped(blocks, size, limit, most=1)
+            except Exception as error:
+                failures.append(repr(error))
+    if failures:
+        log.error(
+            "%s failed for %d patients, who are left out of this answer. The coordinator is not "
+            "told. The first failure: %s",
+            type(question).__name__,
+            len(failures),
+            failures[0],
+        )
+    return total
+
+
+def _clipped(blocks: Iterable[Floats], size: int, limit: float, *, most: int) -> Floats:
+    total = np.zeros(size)
+    for block in blocks:
+        most -= len(block)
+        if block.shape[1:] != (size,) or most < 0:
+            raise ValueError(f"the rows are not one of {size} numbers for each patient")
         lengths = np.sqrt(np.einsum("ij,ij->i", block, block, dtype=np.float64))
-        # An error here would tell the coordinator about one patient, so such a row counts as zero.
         usable = np.isfinite(lengths)
         if not usable.all():
             block, lengths = block[usable], lengths[usable]
         total += (limit / np.maximum(lengths, limit)) @ block
     return total
-
-
-def _isolated_rows(question: PatientSum, site: Site, chosen: Mask) -> Iterator[Floats]:
-    for row in np.flatnonzero(chosen).tolist():
-        blocks = list(question.rows(site.of_patient(row), np.ones(1, dtype=bool)))
-        if blocks:
-            yield np.concatenate(blocks).sum(axis=0, keepdims=True)
-
-
-def noise_share(size: int, *, deviation: float, honest_sites: int) -> Floats:
-    """Gaussian noise such that the shares of `honest_sites` add up to `deviation`."""
-    radius = np.sqrt(-2 * np.log(_uniform(size)))
-    return deviation / math.sqrt(honest_sites) * radius * np.cos(2 * np.pi * _uniform(size))
-
-
-def _uniform(size: int) -> Floats:
-    """On (0, 1]."""
-    return ((np.frombuffer(os.urandom(8 * size), dtype=np.uint64) >> 11) + 1) * 2.0**-53

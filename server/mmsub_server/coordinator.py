@@ -129,14 +129,18 @@ class Coordinator(CoordinatorFolder):
         *,
         overrides: Mapping[str, Any] | None = None,
         again: bool = False,
+        start_from: Path | str | None = None,
     ) -> Agreement:
         """Write the agreement between the enrolled sites, for each of them to approve.
 
         If neither the study nor the sites have changed it stays as it is, unless `again` asks for
-        another training of the last agreement's study.
+        another training of the last agreement's study. With `start_from`, the sites approve
+        reusing that run's models for the modalities that are unchanged.
         """
         from mmsub.jobs.train import Train
         from mmsub.jobs.train.checks import held_modalities
+        from mmsub.jobs.train.stages import reused_digests
+        from mmsub.trained.run_state import load_earlier
 
         sites, invitation = self.register.sites, self.invitation
         if not sites:
@@ -147,7 +151,8 @@ class Coordinator(CoordinatorFolder):
             current = self.agreement
         last = current.study if current and again else invitation.study
         chosen = _deployed_study(last if study is None else study, overrides)
-        values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16)}
+        reused = reused_digests(load_earlier(Path(start_from), chosen) if start_from else None)
+        values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16), "reused": reused}
         agreement = parse_settings(Agreement, values, origin="The agreement")
         held = held_modalities(chosen, Roster(agreement))
         if chosen.privacy.epsilon is not None:

@@ -23,7 +23,7 @@ from mmsub.deployment.status import StatusWriter, running
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.jobs.train import Train
 from mmsub.jobs.train.checks import held_modalities
-from mmsub.jobs.train.stages import OUTPUTS, write_results
+from mmsub.jobs.train.stages import OUTPUTS, check_reuse, write_results
 from mmsub.settings import unknown_name
 from mmsub.trained.run_state import Earlier, load_earlier
 from mmsub_server.certificates import check_certificate
@@ -133,7 +133,7 @@ def launch(
 
     Args:
         without: Sites of the agreement to go on without.
-        start_from: An earlier run, whose models are kept for the unchanged modalities.
+        start_from: An earlier run, whose models the agreement reuses.
         listen: The `host:port` to listen on, where a router forwards the invitation's address.
         open_grid: Takes `open_link`'s place inside Flower's own runtime.
     """
@@ -149,6 +149,7 @@ def launch(
             outputs = [out / name for name in OUTPUTS]
             check_outputs(outputs, overwrite=overwrite or out == reached.out)
             earlier = load_earlier(Path(start_from), agreement.study) if start_from else None
+            check_reuse(agreement, earlier)
             cards = _taking_part(agreement, without, reached.sites)
         if cards:
             watch = Watch(coordinator, cards, board)

@@ -1,7 +1,7 @@
 """One cohort, split into hospitals that each hold only their own patients."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +54,11 @@ def assumed_policy(study: Study) -> Policy:
 
 
 def open_gates(
-    study: Study, cohort: Cohort, *, folder_of: Callable[[str], Path | None] = lambda site: None
+    study: Study,
+    cohort: Cohort,
+    *,
+    reused: Mapping[str, str] | None = None,
+    folder_of: Callable[[str], Path | None] = lambda site: None,
 ) -> list[Gate]:
     """A gate for each hospital, with fresh keys and a throwaway ledger."""
     sites, policy = split_into_sites(cohort), assumed_policy(study)
@@ -63,7 +67,9 @@ def open_gates(
         name: policy.card(sites[name].inputs, mask_key=key.public_key().public_bytes_raw().hex())
         for name, key in keys.items()
     }
-    agreement = Agreement(study=study, sites=cards, nonce=secrets.token_hex(16))
+    agreement = Agreement(
+        study=study, sites=cards, nonce=secrets.token_hex(16), reused=dict(reused or {})
+    )
     return [
         Gate(
             Site(name, study, own, folder=folder_of(name)),
@@ -92,4 +98,6 @@ def federate[Result](
     )
     grid = LocalGrid(dict.fromkeys(gate_of, client_app), wiretap=wiretap)
     server_app(grid, Context(RUN_ID, 0, {}, RecordDict(), {}))
+    for gate in gates:
+        gate.conclude()
     return results[0]

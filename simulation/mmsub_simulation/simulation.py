@@ -13,7 +13,7 @@ from mmsub.data.loading import read_cohort
 from mmsub.federation.site import Site
 from mmsub.jobs.train import Train
 from mmsub.jobs.train.site_results import held_out_probabilities
-from mmsub.jobs.train.stages import OUTPUTS, Outcome, write_results
+from mmsub.jobs.train.stages import OUTPUTS, Outcome, reused_digests, write_results
 from mmsub.learning.base import held_out_at
 from mmsub.report.privacy import deployment_needs
 from mmsub.report.study import logit_maps
@@ -46,7 +46,7 @@ def simulate(
         check_outputs((Path(out) / name for name in (*OUTPUTS, SITES)), overwrite=overwrite)
     earlier = None if start_from is None else load_earlier(Path(start_from), study)
     cohort = read_cohort(study, data, for_training=True)
-    gates = open_gates(study, cohort)
+    gates = open_gates(study, cohort, reused=reused_digests(earlier))
     with progress("Training") as advance:
         outcome = federate(gates, Train(earlier).run, on_round=partial(advance, 1))
     if out is not None:

@@ -11,7 +11,7 @@ from mmsub._util.arrays import softmax
 from mmsub.assessment.calibration import Calibration
 from mmsub.assessment.private import PrivateTallies
 from mmsub.federation.site import Site
-from mmsub.jobs.train.stages import train
+from mmsub.jobs.train.stages import reused_digests, train
 from mmsub.learning.base import held_out_at
 from mmsub.trained.model_folder import load_model
 from mmsub.trained.prediction import predict, prediction_table
@@ -125,7 +125,8 @@ def test_the_card_adds_up_the_privacy_of_reused_models(private):
 
     def again(before, kept):
         earlier = Earlier({name: before.models[name] for name in kept}, before.model.layouts)
-        return federate(open_gates(PRIVATE, cohort), lambda f: train(f, earlier=earlier))
+        gates = open_gates(PRIVATE, cohort, reused=reused_digests(earlier))
+        return federate(gates, lambda f: train(f, earlier=earlier))
 
     second = again(first, ["x"])
     assert "2 runs together: at most ε = 16" in second.model.card

@@ -194,6 +194,9 @@ def test_a_site_whose_data_changed_says_so(tmp_path, study, synthetic_files):
 def test_an_earlier_run_is_built_on_and_never_replaced(consortium, simulated):
     first = run_until_a_falls_silent(consortium, None)
     consortium.agree(again=True)
+    with pytest.raises(MmsubError, match="same --from"):
+        consortium.coordinator.run(start_from=first)
+    consortium.agree(again=True, start_from=first)
     with pytest.raises(MmsubError, match="already exists"):
         consortium.coordinator.run(first)
     second = run_until_a_falls_silent(consortium, None, start_from=first)

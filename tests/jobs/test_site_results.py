@@ -25,14 +25,13 @@ def files(folder):
 
 def test_each_site_gets_the_model_and_a_report_and_sends_nothing_of_it(demo, tmp_path):
     study, cohort, without_folders = demo
-    (tmp_path / "Site B").write_text("a file where the folder should be")
     gates = open_gates(study, cohort, folder_of=lambda site: tmp_path / site)
 
     outcome = federate(gates, train)
 
     outcome.model.save(tmp_path / "coordinator")
     expected = files(tmp_path / "coordinator")
-    assert all(files(tmp_path / f"Site {letter}" / "model") == expected for letter in "ACDEF")
+    assert all(files(tmp_path / f"Site {letter}" / "model") == expected for letter in "ABCDEF")
     assert not any(b"DEMO-" in content or b"Site A" in content for content in expected.values())
     assert outcome.record == without_folders.record
     large, small = (json.loads((tmp_path / f"Site {x}/results.json").read_text()) for x in "AF")

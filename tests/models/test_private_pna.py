@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mmsub.federation.question import Noise, PatientSum
+from mmsub.federation.question import PatientSum
 from mmsub.federation.site import Site
 from mmsub.jobs.train.plan import plan_privacy
 from mmsub.learning.statistics import PrivateMean
@@ -54,8 +54,9 @@ def test_a_patient_with_many_extreme_graphs_moves_a_sum_by_at_most_its_sensitivi
     without, with_extreme = (
         clipped_sum(
             question,
-            Noise(group="all", multiplier=1),
             Site("", STUDY, cohort_of(tmp_path / str(len(patients)), patients)),
+            np.ones(len(patients), bool),
+            batched=True,
         )
         for patients in (others, [*others, (label, [extreme] * 5)])
     )

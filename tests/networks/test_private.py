@@ -7,7 +7,7 @@ import torch
 from mmsub._util.errors import MmsubError
 from mmsub.assessment.metrics import score
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Noise, PatientSum
+from mmsub.federation.question import PatientSum
 from mmsub.federation.site import Site
 from mmsub.jobs.train.plan import plan_privacy
 from mmsub.jobs.train.stages import train
@@ -23,7 +23,6 @@ from mmsub_simulation.hospitals import federate, open_gates
 from tests.networks.test_trainer import WithBatchNorm, study_of, study_with
 from tests.support import fused_probabilities, make_cohort, make_study, run, run_recording_totals
 
-EVERYONE = Noise(group="all", multiplier=1)
 CLIP = 0.5
 
 
@@ -64,7 +63,7 @@ def test_one_extreme_patient_moves_the_sum_by_at_most_the_sensitivity(
     features = np.vstack([np.full_like(inputs.features[:1], extreme), inputs.features[1:]])
     changed = replace(inputs, features=features, details=[HugeBag(), *inputs.details[1:]])
     with_extreme, without = (
-        clipped_sum(question, EVERYONE, Site("", study, own))
+        clipped_sum(question, Site("", study, own), np.ones(len(own), bool), batched=True)
         for own in (replace(cohort, inputs={modality: changed}), cohort.select(np.arange(15) > 0))
     )
     assert np.linalg.norm(without) > 0

@@ -6,11 +6,23 @@ from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.refusal import Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Round
+from mmsub.jobs.base import Plan
+from mmsub.models.linear import Linear
 from mmsub.privacy.policy import Policy
 from mmsub_client.gate.gate import Gate
 from mmsub_client.gate.store import DiskStore
 from mmsub_simulation.hospitals import split_into_sites
-from tests.support import make_cohort
+from tests.support import make_cohort, make_study
+
+
+class ThirdParty(Linear):
+    """A plug-in from outside mmsub, so a study with it may ask the questions of these tests."""
+
+
+def third_party_study(**keys):
+    study = make_study(**keys)
+    section = study.modalities["x"].model_copy(update={"model": ThirdParty(kind="linear")})
+    return study.model_copy(update={"modalities": {**study.modalities, "x": section}})
 
 
 class Hospitals:
@@ -27,6 +39,7 @@ class Hospitals:
             for name, own in self.cohorts.items()
         }
         self.agreement = Agreement(study=study, sites=cards, nonce=nonce)
+        self.noise = Plan(self.agreement).noise
         self.gates = {}
         for name in self.cohorts:
             self.start(name)

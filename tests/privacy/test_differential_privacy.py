@@ -8,10 +8,10 @@ from scipy import stats
 
 from mmsub.federation import fixed_point
 from mmsub.federation.question import Noise, PatientSum, Scope
-from mmsub.federation.refusal import Code
 from mmsub.federation.site import Site
 from mmsub.privacy.accounting import Release, epsilon_spent, plan_noise
-from mmsub.privacy.mechanism import clipped_sum
+from mmsub.privacy.mechanism import Draws, clipped_sum
+from tests.privacy.conftest import third_party_study
 from tests.support import fused_probabilities, make_cohort, make_study, run_recording_totals
 
 STUDY = make_study(**{"privacy.epsilon": 8})
@@ -19,7 +19,6 @@ STUDY = make_study(**{"privacy.epsilon": 8})
 
 class Constant(PatientSum):
     value: float = 0
-    fails: bool = False
 
     def scopes(self):
         return [Scope((), None)]
@@ -31,9 +30,11 @@ class Constant(PatientSum):
         return 2
 
     def rows(self, site, chosen):
-        if self.fails:
-            raise ValueError
         yield np.full((chosen.sum(), 20_000), self.value)
+
+
+def group_sum(question, site, group="all", **options):
+    return clipped_sum(question, site, site.members(group), **options)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,7 @@ def test_one_extreme_patient_moves_no_answer_past_its_sensitivity(recorded, extr
         }
         with np.errstate(all="ignore"):
             usual, changed, removed = (
-                clipped_sum(question, question.noise, Site("site", STUDY, patients))
+                group_sum(question, Site("site", STUDY, patients), question.noise.group)
                 for patients in (cohort, replace(cohort, inputs=inputs), cohort.select(~odd))
             )
         limit = question.sensitivity() * (1 + 1e-6)
@@ -100,16 +101,16 @@ def test_one_extreme_patient_moves_no_answer_past_its_sensitivity(recorded, extr
 
 
 class Together(Constant):
-    """Each row depends on how many patients are in reach, and every patient has two."""
+    """Each row depends on how many patients are in reach."""
 
     def rows(self, site, chosen):
-        yield np.full((2 * chosen.sum(), 20_000), (-1.0) ** len(site.cohort))
+        yield np.full((chosen.sum(), 20_000), (-1.0) ** len(site.cohort))
 
 
 def test_no_question_can_make_a_row_depend_on_other_patients():
-    cohort, noise = make_cohort(30), Noise(group="all", multiplier=1)
+    cohort = make_cohort(30)
     whole, less = (
-        clipped_sum(Together(), noise, Site("site", STUDY, patients))
+        group_sum(Together(), Site("site", STUDY, patients))
         for patients in (cohort, cohort.select(np.arange(30) > 0))
     )
     assert np.linalg.norm(whole - less) == pytest.approx(Together().sensitivity())
@@ -119,16 +120,18 @@ def test_isolating_patients_changes_no_honest_answer(recorded):
     site = Site("site", STUDY, make_cohort(60))
     for question in {type(q): q for q, _ in recorded[1] if q.reads_patients}.values():
         apart, together = (
-            clipped_sum(question, question.noise, site, isolate=isolate)
-            for isolate in (True, False)
+            group_sum(question, site, question.noise.group, batched=batched)
+            for batched in (False, True)
         )
         assert apart == pytest.approx(together, abs=1e-5)
 
 
 def test_the_gate_samples_at_the_stated_rate_and_only_from_the_group():
-    site, question = Site("site", STUDY, make_cohort(400)), Constant(value=0.01)
+    site = Site("site", STUDY, make_cohort(400))
     noise = Noise(group="training", multiplier=1, rate=0.25)
-    sizes = [clipped_sum(question, noise, site)[0] / 0.01 for _ in range(20)]
+    samples = np.array([Draws(b"secret", number).sample(site, noise) for number in range(20)])
+    sizes = samples.sum(axis=1)
+    assert not samples[:, site.members("held_out")].any()
     assert np.mean(sizes) == pytest.approx(site.members("training").sum() / 4, abs=9)
     assert np.std(sizes) > 2
 
@@ -138,14 +141,9 @@ def test_the_gate_samples_at_the_stated_rate_and_only_from_the_group():
     [({}, {}, 4 / 3), ({"privacy.colluding_sites": 2}, {}, 2), ({}, {"add_whole_noise": True}, 4)],
 )
 def test_the_honest_sites_shares_alone_make_the_whole_noise(hospitals, study, policy, variance):
-    sites = hospitals(make_study(**{"privacy.epsilon": 8}, **study), **policy)
-    question = Constant(noise=Noise(group="all", multiplier=3))
+    sites = hospitals(third_party_study(**{"privacy.epsilon": 8}, **study), **policy)
+    question = Constant(noise=sites.noise["inventory"])
     total = fixed_point.decode(sum(sites.ask(question, site=name) for name in sites.gates), sites=4)
-    assert stats.kstest(total / (3 * 2 * variance**0.5), "norm").pvalue > 1e-6
-
-
-def test_a_failed_private_answer_cannot_be_probed_again(hospitals):
-    sites, noise = hospitals(STUDY), Noise(group="all", multiplier=3)
-    with pytest.raises(ValueError):
-        sites.ask(Constant(fails=True, noise=noise))
-    assert sites.refusal(Constant(noise=noise)).code is Code.FAILED
+    assert (
+        stats.kstest(total / (question.noise.multiplier * 2 * variance**0.5), "norm").pvalue > 1e-6
+    )

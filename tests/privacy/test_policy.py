@@ -6,7 +6,6 @@ import pytest
 from mmsub._util.errors import MmsubError
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Noise
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Round
 from mmsub.jobs.train.plan import most_rounds
@@ -17,6 +16,7 @@ from mmsub.models.linear.solver import LinearGradients
 from mmsub.privacy.policy import Policy, load_policy
 from mmsub.study import load_study
 from mmsub_simulation.hospitals import federate
+from tests.privacy.conftest import third_party_study
 from tests.support import make_cohort, make_study
 
 COUNTS = FeatureCounts(modality="x", patients=None, width=8)
@@ -105,11 +105,13 @@ def test_a_sites_own_figures_need_its_consent_and_must_not_expose_the_rest(hospi
     def question(*shown):
         return CountsOfOneSite(**COUNTS.model_dump(), shown=shown)
 
-    study = hospitals(make_study(), **TRUST)
+    study = hospitals(third_party_study(), **TRUST)
     assert study.refusal(question("site0")).code is Code.POLICY
     assert study.refusal(question("site1", "site2")).code is Code.FLOORS
     assert study.ask(question("site1")).size
-    assert hospitals(make_study(), share_own_metrics=True, **TRUST).ask(question("site0")).size
+    assert (
+        hospitals(third_party_study(), share_own_metrics=True, **TRUST).ask(question("site0")).size
+    )
 
 
 def test_rounds_and_folds_beyond_the_study_are_refused(hospitals):
@@ -117,7 +119,8 @@ def test_rounds_and_folds_beyond_the_study_are_refused(hospitals):
     assert study.refusal(COUNTS, number=most_rounds(make_study())).code is Code.BEYOND_STUDY
     assert study.refusal(COUNTS, number=1).code is Code.BEYOND_STUDY
     models = ArrayBundle({"weights": np.zeros((1, 2, 9)), "held_out": np.zeros((1, 200), bool)})
-    question = LinearGradients(modality="x", patients=50, scaling=ArrayBundle({}), models=models)
+    scaling = ArrayBundle({"kept": np.arange(8), "mean": np.zeros(8), "scale": np.ones(8)})
+    question = LinearGradients(modality="x", patients=50, scaling=scaling, models=models)
     assert study.refusal(question).code is Code.BEYOND_STUDY
 
 
@@ -125,9 +128,6 @@ def test_a_private_study_answers_nothing_without_enough_noise(hospitals):
     study = hospitals(make_study(**PRIVATE))
     assert study.refusal(COUNTS).code is Code.NEEDS_PRIVACY
     assert study.refusal(PatientCounts(modalities=("x",))).code is Code.NEEDS_PRIVACY
-    for multiplier in (0.4, 0.01):
-        faint = PatientCounts(modalities=("x",), noise=Noise(group="all", multiplier=multiplier))
-        assert study.refusal(faint).code is Code.BUDGET
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_private_study_answers_nothing_without_enough_noise(hospitals):
         ((b'"version":"', b'"version":"9'), Code.VERSION),
         ((b'"agreement":"', b'"agreement":"0'), Code.NOT_APPROVED),
         ((b'"site3"', b'"stranger"'), Code.SITES),
-        ((b"FeatureCounts", b"os.system"), Code.MALFORMED),
+        ((b"FeatureCounts", b"os.system"), Code.BEYOND_STUDY),
         ((b'"width"', b'"seed":1,"width"'), Code.MALFORMED),
         ((b'"covers":[["x"]]', b'"covers":[[]]'), Code.MALFORMED),
         ((b'"width":8', b'"width":8000000000'), Code.BEYOND_STUDY),

@@ -6,35 +6,37 @@ import numpy as np
 import pytest
 
 from mmsub._util.errors import MmsubError
-from mmsub.federation.question import Noise
 from mmsub.federation.refusal import Code
+from mmsub.jobs.train.plan import plan_privacy
 from mmsub.learning.training import PatientCounts
 from mmsub.privacy.accounting import epsilon_spent
 from mmsub_client.gate.audit_report import audit_report
 from mmsub_client.gate.store import DiskStore, read_ledger
 from tests.support import make_study
 
-NOISE = Noise(group="all", multiplier=2)
-QUESTION = PatientCounts(modalities=("x", "y"), noise=NOISE)
-
 
 def private_study(epsilon):
     return make_study(**{"privacy.epsilon": epsilon})
 
 
+NOISE = plan_privacy(private_study(8), "xy")["modalities.x.gradients"]
+QUESTION = PatientCounts(modalities=("x", "y"), noise=NOISE)
+
+
 def test_the_budget_adds_up_over_restarts_and_studies(hospitals):
-    first = hospitals(private_study(3))
-    for number in range(2):
+    first = hospitals(private_study(7))
+    for number in range(25):
         first.ask(QUESTION, number=number)
         first.start("site0")
-    assert first.refusal(QUESTION, number=2).code is Code.BUDGET
+    assert first.refusal(QUESTION, number=25).code is Code.BUDGET
     spent = read_ledger(first.folder / "site0").epsilon
-    assert spent == epsilon_spent({NOISE: 2}, delta=1e-5)
+    assert spent == epsilon_spent({first.noise[NOISE.release]: 25}, delta=1e-5)
 
     assert hospitals(private_study(6), nonce="second").refusal(QUESTION).code is Code.BUDGET
-    hospitals(private_study(5), nonce="third").ask(QUESTION)
+    third = hospitals(private_study(3), nonce="third")
+    third.ask(QUESTION)
     assert read_ledger(first.folder / "site0").epsilon == spent + epsilon_spent(
-        {NOISE: 1}, delta=1e-5
+        {third.noise[NOISE.release]: 1}, delta=1e-5
     )
 
 

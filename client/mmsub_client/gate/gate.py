@@ -1,4 +1,4 @@
-"""The one way out of a site: policy, then clipping and noise, then masks, then the logbook."""
+"""The one way out of a site: policy and plan, then clipping and noise, masks, and the logbook."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,19 +7,27 @@ from typing import Any
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from mmsub._util.arrays import Floats
 from mmsub.federation import fixed_point
 from mmsub.federation.agreement import Agreement, Roster
-from mmsub.federation.question import PatientSum, Question
+from mmsub.federation.question import Noise, PatientSum
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames, Header, ReplyHeader, header_digest
-from mmsub.jobs.train import Train
-from mmsub.privacy.accounting import epsilon_spent
+from mmsub.jobs.base import Plan
+from mmsub.privacy.accounting import epsilon_charged
 from mmsub.privacy.masks import Masker
-from mmsub.privacy.mechanism import clipped_sum, noise_share
+from mmsub.privacy.mechanism import Draws, clipped_sum, noise_deviation
 from mmsub.privacy.policy import Policy
 from mmsub_client.gate.ledger import Run
-from mmsub_client.gate.rules import Inbox, check_budget, check_question, check_sites, read_header
+from mmsub_client.gate.rules import (
+    Admitted,
+    Inbox,
+    check_budget,
+    check_sites,
+    check_spending,
+    read_header,
+)
 from mmsub_client.gate.store import SiteStore
 
 
@@ -39,9 +47,9 @@ class Gate:
         self.agreement = agreement
         self.policy = policy
         self.store = store
-        self._halted = False
-        self._inbox = Inbox(site.name)
-        self._roster = Roster(agreement)
+        self._inbox = Inbox(site, policy)
+        self._plan = Plan(agreement)
+        self._secret = mask_key.private_bytes_raw()
         self._objections = policy.objections(agreement, site.name)
         self._masker = Masker(
             site.name,
@@ -58,34 +66,34 @@ class Gate:
             raise Refusal(Code.NOT_APPROVED)
         if self._objections:
             raise Refusal(Code.POLICY, "\n".join(self._objections))
-        if self._halted:
-            raise Refusal(Code.FAILED, "A private answer failed. Find the cause, then restart.")
         digest = header_digest(frames[0])
         envelope = ReplyHeader(site=self.site.name, round_digest=digest).model_dump_json().encode()
         if not header.questions:
             return [envelope]
 
-        study, run = self.site.study, self._run_for(header)
-        questions = self._inbox.open(header, frames, self._roster)
-        for question, _ in questions:
-            check_question(question, self.site.name, study, self._roster, self.policy)
+        run = self._run_for(header)
+        questions = self._inbox.open(header, frames, self._plan, run)
         reply = self.store.stored(run, header.number)
         replayed = header.number < run.rounds
         if (reply[0] != envelope) if reply else replayed:
             raise Refusal(Code.ALREADY_ANSWERED)
 
-        charged = run if replayed else self._charged(run, header, [q for q, _ in questions])
+        charged = run if replayed else self._charged(run, header, questions)
+        for admitted in questions:
+            admitted.question.keep(self.site.without_patients)
         if reply is None:
-            # Whether an answer fails is not covered by the noise, so it can be tried only once.
-            self._halted = study.privacy.epsilon is not None
             reply = [envelope, *self._answers(questions, digest)]
-            self._halted = False
             self.store.store(run, header.number, reply)
         ledger = self.store.ledger
         ledger.runs = [*(other for other in ledger.runs if other is not run), charged]
         self.store.record(lambda: self._describe(header, questions, reply, charged, replayed))
         self.site.end_round()
         return reply
+
+    def conclude(self) -> None:
+        """The site's own work after the run. Call it only once the coordinator is gone."""
+        if self.site.folder:
+            self._plan.job.conclude(self.site.folder, lambda: self.site)
 
     def record_refusal(self, code: Code) -> None:
         refusal = {"event": "refusal", "code": code.name, "text": code.text}
@@ -97,7 +105,7 @@ class Gate:
 
     def _run_for(self, header: Header) -> Run:
         study, ledger = self.site.study, self.store.ledger
-        if header.number >= Train().most_rounds(study):
+        if header.number >= self._plan.most_rounds:
             raise Refusal(Code.BEYOND_STUDY)
         run = ledger.latest(header.agreement)
         if run and run.data != self.site.cohort.digest:
@@ -114,48 +122,44 @@ class Gate:
         if header.number > run.rounds:
             raise Refusal(Code.BEYOND_STUDY, "The coordinator skipped a round.")
         check_budget(study, self.policy, ledger, run)
-        if list(self._roster.cards) != run.sites:
-            self._roster = Roster(self.agreement, run.sites)
+        if list(self._plan.roster.cards) != run.sites:
+            self._plan = Plan(self.agreement, Roster(self.agreement, run.sites))
         return run
 
-    def _charged(self, run: Run, header: Header, questions: Sequence[Question]) -> Run:
+    def _charged(self, run: Run, header: Header, questions: Sequence[Admitted]) -> Run:
         """The run as it will stand once this round is answered."""
         privacy = self.site.study.privacy
         changes: dict[str, Any] = {"rounds": header.number + 1}
         if privacy.epsilon is not None:
-            releases = [q.noise for q in questions if isinstance(q, PatientSum) and q.noise]
+            releases = [q.noise for q, *_ in questions if isinstance(q, PatientSum) and q.noise]
             spending = run.spending_with(releases)
-            epsilon = epsilon_spent(spending, delta=privacy.delta)
-            if epsilon > privacy.epsilon:
-                raise Refusal(Code.BUDGET, "The round would spend more than the study's epsilon.")
+            check_spending(spending, self._plan)
             changes |= {
                 "spending": list(spending.items()),
-                # The accountant's rounding must not lower what is spent.
-                "epsilon": max(epsilon, run.epsilon or 0),
+                "epsilon": epsilon_charged(spending, planned=privacy.epsilon, delta=privacy.delta),
                 "delta": privacy.delta,
             }
         return run.model_copy(update=changes)
 
-    def _answers(self, questions: Sequence[tuple[Question, Sequence[str]]], digest: str) -> Frames:
-        answers = [(self._words(question, len(sites)), sites) for question, sites in questions]
+    def _answers(self, questions: Sequence[Admitted], digest: str) -> Frames:
+        answers = [
+            (self._words(admitted, digest, position), admitted.sites)
+            for position, admitted in enumerate(questions)
+        ]
         if self.site.study.privacy.masks:
             self._masker.mask(answers, round_digest=digest)
         return [words.tobytes() for words, _ in answers]
 
-    def _words(self, question: Question, sites: int) -> fixed_point.Words:
-        privacy = self.site.study.privacy
-        if isinstance(question, PatientSum) and question.noise:
-            alone = self.policy.add_whole_noise or not privacy.masks
-            isolate = not self.policy.trust_coordinator
-            total = clipped_sum(question, question.noise, self.site, isolate=isolate)
-            total += noise_share(
-                len(total),
-                deviation=question.noise.multiplier * question.sensitivity(),
-                honest_sites=1 if alone else max(sites - privacy.colluding_sites, 1),
-            )
-            values = [total]
+    def _words(self, admitted: Admitted, digest: str, position: int) -> fixed_point.Words:
+        question, sites, study = admitted.question, len(admitted.sites), self.site.study
+        site = self.site
+        if study.privacy.epsilon is not None and not question.reads_patients:
+            site = site.without_patients
+        if isinstance(question, PatientSum) and question.noise and site is self.site:
+            place = (digest, position)
+            values = [self._noisy_sum(question, question.noise, sites, place, admitted.batched)]
         else:
-            answer, shapes = question.answer(self.site), question.shapes(self.site.study)
+            answer, shapes = question.answer(site), question.shapes(study)
             if {name: np.shape(array) for name, array in answer.items()} != shapes:
                 raise ValueError(f"{type(question).__name__} did not give the shapes it promised")
             values = [answer[name] for name in shapes]
@@ -164,10 +168,25 @@ class Gate:
         except OverflowError:
             raise Refusal(Code.OUT_OF_RANGE) from None
 
+    def _noisy_sum(
+        self, question: PatientSum, noise: Noise, sites: int, place: tuple[str, int], batched: bool
+    ) -> Floats:
+        """A site that has forgotten its answer gives the same again: its mask is the same too."""
+        site, privacy = self.site, self.site.study.privacy
+        alone = self.policy.add_whole_noise or not privacy.masks
+        honest_sites = 1 if alone else max(sites - privacy.colluding_sites, 1)
+        deviation = noise_deviation(question, noise, honest_sites=honest_sites)
+        # The same draws at two scales, or on two cohorts, would cancel in a difference.
+        draws = Draws(self._secret, *place, site.cohort.digest, deviation)
+        total = clipped_sum(question, site, draws.sample(site, noise), batched=batched)
+        # Cutting moves two sums no further apart, where an overflow would tell of the patients.
+        room = fixed_point.LARGEST_TOTAL / sites / 2
+        return total.clip(-room, room) + deviation * draws.normal(len(total))
+
     def _describe(
         self,
         header: Header,
-        questions: Sequence[tuple[Question, Sequence[str]]],
+        questions: Sequence[Admitted],
         reply: Frames,
         run: Run,
         replayed: bool,
@@ -185,7 +204,7 @@ class Gate:
                     "shapes": question.shapes(study),
                     "masked_among": len(sites) if study.privacy.masks else 1,
                 }
-                for question, sites in questions
+                for question, sites, _ in questions
             ],
             "bytes": sum(map(len, reply)),
             "sha256": hashlib.sha256(b"".join(reply)).hexdigest(),

@@ -1,22 +1,48 @@
-"""Reading a round, and what the gate checks before it computes. Nothing in a round is trusted."""
+"""Reading a round, and what the gate checks before it computes. Nothing in a round is trusted.
+
+No check here can see a patient, so no patient decides whether a site answers.
+"""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from mmsub._version import __version__
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import PatientSum, Question
+from mmsub.federation.fixed_point import LARGEST_TOTAL
+from mmsub.federation.question import Noise, PatientSum, Question, References
 from mmsub.federation.refusal import Code, Refusal
-from mmsub.federation.wire import MAX_HEADER_BYTES, Frames, Header, unpack_bundles
+from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
+from mmsub.federation.wire import MAX_HEADER_BYTES, Asked, Frames, Header, unpack_bundles
+from mmsub.jobs.base import Plan
+from mmsub.privacy.mechanism import FARTHEST_DRAW
 from mmsub.privacy.policy import Policy
 from mmsub.study import Study
 from mmsub_client.gate.ledger import Ledger, Run
 
-_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, StopIteration, RecursionError)
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError)
 MAX_ANSWER_WORDS = 1 << 28
+# For all the answers of a round whose kinds have no `check` to tie their size to the study.
+MAX_UNCHECKED_WORDS = 1 << 23
+# How often a round may ask one checked kind for each modality, and for the fusion.
+_MOST_OF_A_KIND = 2
 # Noise near the step of the fixed point would be rounded away.
 _LEAST_DEVIATION = 1e-3
+
+
+class Admitted(NamedTuple):
+    """A question within the plan, and all the sites that answer it.
+
+    Attributes:
+        batched: Whether its rows may be computed with other patients in reach.
+    """
+
+    question: Question
+    sites: Sequence[str]
+    batched: bool
 
 
 def read_header(frames: Frames) -> Header:
@@ -35,35 +61,76 @@ def read_header(frames: Frames) -> Header:
 class Inbox:
     """Keeps the bundles of the latest round, which the next may refer to without sending."""
 
-    def __init__(self, site: str) -> None:
+    def __init__(self, site: Site, policy: Policy) -> None:
         self._site = site
+        self._policy = policy
         self._held: Mapping[str, ArrayBundle] = {}
 
-    def open(
-        self, header: Header, frames: Frames, roster: Roster
-    ) -> list[tuple[Question, Sequence[str]]]:
-        """The questions that this site answers, each with all the sites that do."""
-        used: dict[str, ArrayBundle] = {}
-
-        def find(digest: str) -> ArrayBundle:
-            if digest not in available:
-                raise Refusal(Code.MISSING_BUNDLE)
-            return used.setdefault(digest, available[digest])
-
-        questions = []
+    def open(self, header: Header, frames: Frames, plan: Plan, run: Run) -> list[Admitted]:
+        """The questions that this site answers, if all of them are within the plan."""
+        admitted, used = [], set[str]()
         try:
             available = {**unpack_bundles(frames), **self._held}
             for asked in header.questions:
-                sites = asked.participants(roster)
-                if self._site in sites:
-                    question = Question.kinds[asked.kind].model_validate(asked.fields, context=find)
-                    if [scope.modalities for scope in question.scopes()] != asked.covers:
-                        raise ValueError("a question does not cover what its envelope says")
-                    questions.append((question, sites))
+                if self._site.name in (sites := asked.participants(plan.roster)):
+                    references = References(available, lambda name: _noise_of(name, plan, run))
+                    admitted.append(self._admit(asked, sites, references, plan))
+                    used.update(references.used)
+            _check_sizes([one.question for one in admitted], self._site.study)
         except _UNREADABLE as error:
             raise Refusal(Code.MALFORMED, f"A question could not be read: {error!r}") from None
-        self._held = used
-        return questions
+        self._held = {digest: available[digest] for digest in used}
+        return admitted
+
+    def _admit(
+        self, asked: Asked, sites: Sequence[str], references: References, plan: Plan
+    ) -> Admitted:
+        terms = Terms(plan.agreement, self._site)
+        terms.require(asked.kind in plan.kinds, f"the question {asked.kind[:80]!r}")
+        question = plan.kinds[asked.kind].model_validate(asked.fields, context=references)
+        if [scope.modalities for scope in question.scopes()] != asked.covers:
+            raise ValueError("a question does not cover what its envelope says")
+        if question.reads_patients:
+            if terms.private:
+                _check_noise(question, len(sites))
+            _check_floors(question, self._site.name, plan.roster, self._policy)
+        question.check(terms)
+        batched = (
+            isinstance(question, PatientSum)
+            and vars(type(question)).get("batched", False)
+            and terms.checked >= references.used
+        )
+        return Admitted(question, sites, batched)
+
+
+def _noise_of(release: str, plan: Plan, run: Run) -> Noise:
+    """The ledger's if the release has begun: working out a sampled plan takes seconds."""
+    if release not in plan.releases:
+        raise Refusal(Code.BEYOND_STUDY, f"The study plans no release {release[:80]!r}.")
+    begun = (noise for noise, _ in run.spending if noise.release == release)
+    return next(begun, None) or plan.noise[release]
+
+
+def check_spending(spending: Mapping[Noise, int], plan: Plan) -> None:
+    for noise, steps in spending.items():
+        release = plan.releases.get(noise.release)
+        if release is None or steps > release.steps:
+            raise Refusal(Code.BUDGET, "The round would make more releases than the study plans.")
+
+
+def _check_sizes(questions: Sequence[Question], study: Study) -> None:
+    repeats, unchecked = Counter[type](), 0
+    for question in questions:
+        lengths = [length for shape in question.shapes(study).values() for length in shape]
+        if min(lengths, default=0) < 0 or question.size(study) > MAX_ANSWER_WORDS:
+            raise Refusal(Code.BEYOND_STUDY, f"An answer is over {MAX_ANSWER_WORDS:,} numbers.")
+        if "check" in vars(type(question)):
+            repeats[type(question)] += 1
+        else:
+            unchecked += question.size(study)
+    most = _MOST_OF_A_KIND * (len(study.modalities) + 1)
+    if unchecked > MAX_UNCHECKED_WORDS or max(repeats.values(), default=0) > most:
+        raise Refusal(Code.BEYOND_STUDY, "The round asks for more than the study needs.")
 
 
 def check_sites(sites: Sequence[str], site: str, agreement: Agreement, before: Run | None) -> None:
@@ -92,16 +159,16 @@ def check_budget(study: Study, policy: Policy, ledger: Ledger, run: Run | None =
         )
 
 
-def check_question(
-    question: Question, site: str, study: Study, roster: Roster, policy: Policy
-) -> None:
-    if question.size(study) > MAX_ANSWER_WORDS:
-        raise Refusal(Code.BEYOND_STUDY, f"An answer is over {MAX_ANSWER_WORDS:,} numbers.")
-    if not question.reads_patients:
-        return
-    if study.privacy.epsilon is not None and not _deviation(question) >= _LEAST_DEVIATION:
+def _check_noise(question: Question, sites: int) -> None:
+    """The noise must show in the fixed point, and take at most half of a site's range."""
+    deviation = 0.0
+    if isinstance(question, PatientSum) and question.noise:
+        deviation = question.noise.multiplier * question.sensitivity()
+    if not _LEAST_DEVIATION <= deviation <= LARGEST_TOTAL / sites / 2 / FARTHEST_DRAW:
         raise Refusal(Code.NEEDS_PRIVACY)
 
+
+def _check_floors(question: Question, site: str, roster: Roster, policy: Policy) -> None:
     shown = set(question.singles_out())
     if site in shown and not policy.share_own_metrics:
         raise Refusal(Code.POLICY, "The policy does not share this site's own metrics.")
@@ -116,9 +183,3 @@ def check_question(
             raise Refusal(
                 Code.FLOORS, f"A total would cover {scope.patients} patients: under min_patients."
             )
-
-
-def _deviation(question: Question) -> float:
-    if isinstance(question, PatientSum) and question.noise:
-        return question.noise.multiplier * question.sensitivity()
-    return 0

@@ -9,14 +9,23 @@ from pydantic import Field, model_validator
 from mmsub._util.arrays import Arrays, Floats, Integers, Shapes
 from mmsub._util.errors import Problems
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Attached, Question, Scope, Steps, ask
+from mmsub.federation.question import Attached, Kinds, Question, Scope, Steps, ask
 from mmsub.federation.site import Site
-from mmsub.learning.base import Fusion, held_out_at
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import Terms
+from mmsub.federation.terms import equal_to as equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.federation.terms import indices as indices
+from mmsub.federation.terms import modest as modest
+from mmsub.learning.base import Fusion, check_models, held_out_at
+from mmsub.learning.base import is_built_in as is_built_in
 from mmsub.learning.outputs import Outputs
 from mmsub.learning.training import Training
 from mmsub.networks.fedavg import fedavg, most_round_trips
 from mmsub.networks.network import Batch, Batcher, Examples, Network, trained_log_prior
-from mmsub.networks.questions import Task
+from mmsub.networks.questions import AVERAGING_QUESTIONS, Task
 from mmsub.study import Study
 
 
@@ -27,6 +36,9 @@ class RepresentationWidths(Question):
 
     def scopes(self) -> list[Scope]:
         return [Scope((), None)]
+
+    def check(self, terms: Terms) -> None:
+        check_models(self.held_out, terms)
 
     def shapes(self, study: Study) -> Shapes:
         return dict.fromkeys(("patients", "values"), (len(self.held_out),))
@@ -114,6 +126,9 @@ class NetworkFusion(Network, Fusion):
 
         examples = Examples(self, fitted, study, outputs, np.empty(0, np.intp), learning=False)
         return run_network(examples, [fitted["weights"]]).astype(np.float64)
+
+    def questions(self) -> Kinds:
+        return (RepresentationWidths, *AVERAGING_QUESTIONS)
 
     def most_rounds(self) -> int:
         return 1 + most_round_trips(self)

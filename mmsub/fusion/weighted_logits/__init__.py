@@ -7,11 +7,22 @@ from pydantic import Field, PositiveFloat
 
 from mmsub._util.arrays import Floats
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps
-from mmsub.fusion.weighted_logits.newton import MAX_ROUNDS, fit_exactly
-from mmsub.fusion.weighted_logits.private import PRIVATE_RELEASES, fit_privately
+from mmsub.federation.question import Kinds, Steps
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import Terms, indices, modest
+from mmsub.federation.terms import equal_to as equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.fusion.weighted_logits.newton import MAX_ROUNDS, FusionGradients, fit_exactly
+from mmsub.fusion.weighted_logits.private import (
+    PRIVATE_RELEASES,
+    PrivateFusionGradient,
+    fit_privately,
+)
 from mmsub.fusion.weighted_logits.terms import row_owners, terms
-from mmsub.learning.base import Fusion
+from mmsub.learning.base import Fusion, is_built_in
+from mmsub.learning.base import check_models as check_models
 from mmsub.learning.outputs import Outputs
 from mmsub.learning.training import Training
 from mmsub.privacy.accounting import Releases
@@ -66,6 +77,22 @@ class WeightedLogits(Fusion):
         for name in (name for pair in self.contrasts for name in pair):
             if name not in classes:
                 raise ValueError(f"fusion.contrasts: {unknown_name('class', name, list(classes))}")
+
+    def questions(self) -> Kinds:
+        return (FusionGradients, PrivateFusionGradient)
+
+    def check_fitted(self, fitted: ArrayBundle, modalities: int, terms: Terms) -> None:
+        if not is_built_in(self):
+            return
+        position, contrasts = terms.study.classes.index, () if terms.private else self.contrasts
+        combinations = indices(fitted["combinations"], below=2**modalities)
+        (count,) = combinations.shape
+        specs = {
+            "combinations": combinations,
+            "weights": modest(count, modalities + 1, terms.classes),
+            "contrasts": modest(count, modalities * len(contrasts), terms.classes),
+        }
+        terms.bundle(fitted, specs, {"pairs": [list(map(position, pair)) for pair in contrasts]})
 
     def most_rounds(self) -> int:
         return MAX_ROUNDS

@@ -1,6 +1,7 @@
 """Fitting the weighted-logits fusion by Newton's method, on totals of held-out patients."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Question, Scope, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Spec, Terms
 from mmsub.fusion.weighted_logits.terms import SHARED, Pairs, row_owners, starting_weights, terms
-from mmsub.learning.base import held_out_at
-from mmsub.learning.outputs import combination_members, combination_names
+from mmsub.learning.base import check_models, held_out_at
+from mmsub.learning.outputs import check_combinations, combination_members, combination_names
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
@@ -37,6 +39,15 @@ class FusionGradients(Question):
             Scope(combination_names(combination, tuple(self.held_out)), patients)
             for combination, patients in zip(self.combinations, self.patients, strict=True)
         ]
+
+    def check(self, terms: Terms) -> None:
+        fusion: Any = terms.study.fusion
+        modalities = len(self.held_out)
+        check_models(self.held_out, terms)
+        check_combinations(self.combinations, modalities, terms)
+        terms.require(len(self.pairs) == len(fusion.contrasts), "these contrasts")
+        shape = (len(self.combinations), len(row_owners(modalities, self.pairs)), terms.classes)
+        terms.bundle(self.fusion, {"weights": Spec(shape)})
 
     def shapes(self, study: Study) -> Shapes:
         count, size = len(self.combinations), self.fusion["weights"][0].size

@@ -12,8 +12,9 @@ from mmsub._util.arrays import Floats, Mask, Shapes, softmax
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, PatientSum, Scope, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms, modest
 from mmsub.fusion.weighted_logits.terms import starting_weights, terms
-from mmsub.learning.base import held_out_at
+from mmsub.learning.base import check_models, held_out_at
 from mmsub.learning.training import Training
 from mmsub.privacy.accounting import Release, Releases
 from mmsub.study import Study
@@ -29,6 +30,8 @@ PRIVATE_RELEASES: Releases = {"gradients": Release("held_out", 1, _STEPS)}
 class PrivateFusionGradient(PatientSum):
     """`fusion` holds the weights of every combination, in the order of their numbers."""
 
+    batched = True
+
     held_out: dict[str, Attached]
     bias: bool
     patients: int
@@ -36,6 +39,11 @@ class PrivateFusionGradient(PatientSum):
 
     def scopes(self) -> list[Scope]:
         return [Scope((), self.patients)]
+
+    def check(self, terms: Terms) -> None:
+        count = len(self.held_out)
+        check_models(self.held_out, terms)
+        terms.bundle(self.fusion, {"weights": modest(2**count, count + 1, terms.classes)})
 
     def shapes(self, study: Study) -> Shapes:
         return {"gradient": self.fusion["weights"].shape[1:]}

@@ -1,11 +1,15 @@
-"""The job that trains a study's model. Importing it makes its questions known to a site."""
+"""The job that trains a study's model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
+from mmsub.federation.question import Kinds
 from mmsub.federation.runner import Runner
+from mmsub.federation.site import Site
 from mmsub.jobs.base import Job
-from mmsub.jobs.train.plan import most_rounds, planned_releases
+from mmsub.jobs.train.delivery import write_own_results
+from mmsub.jobs.train.plan import most_rounds, planned_questions, planned_releases
 from mmsub.jobs.train.stages import Outcome, train
 from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
@@ -18,6 +22,15 @@ class Train(Job[Outcome]):
 
     earlier: Earlier | None = None
 
+    def purpose(self, study: Study) -> str:
+        return (
+            f"{study.name} trains a model to tell {', '.join(study.classes)} apart. The "
+            "coordinator and every site get it."
+        )
+
+    def questions(self, study: Study) -> Kinds:
+        return planned_questions(study)
+
     def releases(self, study: Study, modalities: Iterable[str]) -> Releases:
         return planned_releases(study, modalities)
 
@@ -26,3 +39,9 @@ class Train(Job[Outcome]):
 
     def run(self, runner: Runner) -> Outcome:
         return train(runner, earlier=self.earlier)
+
+    def conclude(self, folder: Path, open_site: Callable[[], Site]) -> None:
+        write_own_results(folder, open_site)
+
+
+JOB = Train

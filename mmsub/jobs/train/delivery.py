@@ -1,19 +1,27 @@
-"""The last stage: every site gets the model, writes its own report, and answers nothing."""
+"""The last stage: every site stores the model. It runs it on its patients only after the run."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from mmsub._util.arrays import Arrays, Shapes
+from mmsub._util.files import replacing
 from mmsub._util.progress import log
 from mmsub.assessment.calibration import Calibration
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.jobs.train.site_results import held_out_probabilities, site_results
+from mmsub.learning.base import check_models
 from mmsub.learning.training import FeatureSchema
 from mmsub.report.page import write_site_report
 from mmsub.study import Study
-from mmsub.trained.model_folder import FusedModel
+from mmsub.trained.model_folder import FusedModel, load_model
+
+# What a site's own results still need, until they are written.
+_PENDING = "pending"
 
 
 class Delivery(Question):
@@ -54,18 +62,18 @@ class Delivery(Question):
     def shapes(self, study: Study) -> Shapes:
         return {}
 
-    def answer(self, site: Site) -> Arrays:
-        if site.folder is not None:
-            # Even a refusal would tell the coordinator something, so a failure stays in the log.
-            try:
-                self._write(site, site.folder)
-            except Exception:
-                log.exception("Could not write the results to %s", site.folder)
-        return {}
+    def check(self, terms: Terms) -> None:
+        names = self.modalities.keys()
+        terms.require(self.held_out.keys() == names >= self.references.keys(), "these modalities")
+        check_models(self.held_out, terms)
+        for name, digest in terms.agreement.reused.items():
+            terms.require(
+                name not in names or self.modalities[name].digest == digest, f"this {name} model"
+            )
 
-    def _write(self, site: Site, folder: Path) -> None:
-        if not {*self.modalities, *self.references} <= site.study.modalities.keys():
-            raise ValueError("the model has a modality that the study lacks")
+    def keep(self, site: Site) -> None:
+        if site.folder is None:
+            return
         model = FusedModel(
             site.study,
             self.layouts,
@@ -75,9 +83,37 @@ class Delivery(Question):
             self.references,
             self.card,
         )
-        model.save(folder / "model")
-        federated = held_out_probabilities(site, model, self.held_out)
+        model.save(site.folder / "model")
+        with replacing(site.folder / _PENDING) as temporary:
+            temporary.mkdir()
+            ArrayBundle({}, self.patients).save(temporary / "_patients")
+            for name, bundle in self.held_out.items():
+                if bundle.digest != self.modalities[name].digest:
+                    bundle.save(temporary / name)
+
+    def answer(self, site: Site) -> Arrays:
+        return {}
+
+
+def write_own_results(folder: Path, open_site: Callable[[], Site]) -> None:
+    """The site's report on a delivered model. A failure costs the report, and not the model."""
+    if not (pending := folder / _PENDING).is_dir():
+        return
+    try:
+        model, site = load_model(folder / "model"), open_site()
+        # The stored study lacks the seed that decides the folds.
+        model = replace(model, study=site.study)
+        held_out = {
+            name: ArrayBundle.load(pending / name) if (pending / name).exists() else final
+            for name, final in model.modalities.items()
+        }
+        federated = held_out_probabilities(site, model, held_out)
+        patients = ArrayBundle.load(pending / "_patients").meta
         results = site_results(
-            site.name, model, site.cohort, federated, folds=site.folds, patients=self.patients
+            site.name, model, site.cohort, federated, folds=site.folds, patients=patients
         )
         write_site_report(folder, results, cross_validated=False)
+    except Exception:
+        log.exception("Could not write this site's own results to %s", folder)
+    else:
+        shutil.rmtree(pending)

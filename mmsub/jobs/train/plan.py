@@ -1,10 +1,15 @@
-"""What a training releases, with which noise, and in how many rounds."""
+"""What a training asks, what it releases with which noise, and in how many rounds."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from mmsub.federation.question import Noise
-from mmsub.learning.base import fusion_of, model_of
+from mmsub.assessment.exact import EXACT_QUESTIONS
+from mmsub.assessment.private import PrivateTallies
+from mmsub.federation.question import Kinds, Noise, Question, kinds_in_package_of
+from mmsub.jobs.train.delivery import Delivery
+from mmsub.learning.base import Fusion, Model, fusion_of, model_of
+from mmsub.learning.statistics import STATISTICS_QUESTIONS
+from mmsub.learning.training import STARTING_QUESTIONS
 from mmsub.privacy.accounting import Release, Releases, plan_noise
 from mmsub.study import Study
 
@@ -13,6 +18,18 @@ _INVENTORY_SHARE = 0.03
 _FUSION_SHARE = 0.4
 # The layouts, the inventory, calibration and evaluation, and the delivery of the model.
 _OTHER_ROUNDS = 17
+
+
+def planned_questions(study: Study) -> Kinds:
+    kinds: list[type[Question]] = [*STARTING_QUESTIONS, Delivery]
+    if study.privacy.epsilon is None:
+        kinds += [*STATISTICS_QUESTIONS, *EXACT_QUESTIONS]
+    else:
+        kinds.append(PrivateTallies)
+    plugins: list[Model | Fusion] = [model_of(study, name) for name in study.modalities]
+    for plugin in (*plugins, fusion_of(study)):
+        kinds += [*plugin.questions(), *kinds_in_package_of(plugin)]
+    return tuple(dict.fromkeys(kinds))
 
 
 def plan_privacy(study: Study, modalities: Iterable[str]) -> dict[str, Noise]:

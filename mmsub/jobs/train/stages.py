@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mmsub._util.errors import MmsubError
 from mmsub._util.files import write_json
 from mmsub.assessment.calibration import Assessment
 from mmsub.assessment.distance import fit_references
 from mmsub.assessment.exact import assess_exactly
 from mmsub.assessment.histograms import without_curves
 from mmsub.assessment.private import assess_privately
+from mmsub.federation.agreement import Agreement
 from mmsub.federation.question import Steps, ask, together
 from mmsub.federation.runner import Runner
 from mmsub.jobs.train.checks import check_inventory, check_layouts, held_modalities
@@ -41,6 +43,7 @@ def train(runner: Runner, *, earlier: Earlier | None = None) -> Outcome:
     """Train the agreement's study. The models of an `earlier` run are taken as they are."""
     study, roster = runner.agreement.study, runner.roster
     kept = earlier.models if earlier else {}
+    check_reuse(runner.agreement, earlier)
     modalities = held_modalities(study, roster)
     new = [name for name in modalities if name not in kept]
     noise = plan_privacy(study, new)
@@ -90,6 +93,19 @@ def train(runner: Runner, *, earlier: Earlier | None = None) -> Outcome:
     runner.run("delivery", ask(Delivery.of(model, held_out, patients)))
     traffic = {"rounds": runner.round_trips, "bytes_sent": dict(runner.bytes_sent)}
     return Outcome(model, models, training, {"study": study.name, **traffic, **record}, found)
+
+
+def reused_digests(earlier: Earlier | None) -> dict[str, str]:
+    """What an agreement says of the models of an earlier run."""
+    return {name: model.final.digest for name, model in earlier.models.items()} if earlier else {}
+
+
+def check_reuse(agreement: Agreement, earlier: Earlier | None) -> None:
+    if reused_digests(earlier) != agreement.reused:
+        raise MmsubError(
+            "The agreement and this run differ in the models that they reuse. Give the same --from "
+            "to `mmsub server propose` and to `mmsub server run`, or to neither."
+        )
 
 
 def write_results(outcome: Outcome, out: Path, **for_report: Any) -> None:

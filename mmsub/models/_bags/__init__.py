@@ -6,12 +6,19 @@ from pydantic import Field
 from mmsub._util.arrays import Floats, Integers
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Steps
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import Terms, equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.federation.terms import indices as indices
+from mmsub.federation.terms import modest as modest
 from mmsub.inputs import Inputs
-from mmsub.learning.scaling import public_scaling, scaled
+from mmsub.learning.scaling import public_scaling, scaled, scaling_specs
 from mmsub.learning.statistics import fit_scaling
 from mmsub.learning.training import Training
 from mmsub.networks.model import NetworkModel
-from mmsub.networks.network import Batch, Batcher, Dropout, Widths, dense_weights
+from mmsub.networks.network import Batch, Batcher, Dropout, SetupSpecs, Widths, dense_weights
 from mmsub.study import Study
 
 # Past this, a site reads a bag from its disk each time.
@@ -34,6 +41,11 @@ class BagNetwork(NetworkModel):
         if training.noise:
             return public_scaling(None, training.inventory.layouts[modality].width)
         return ArrayBundle((yield from fit_scaling(modality, training))[0])
+
+    def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
+        if terms.private:
+            return equal_to(public_scaling(None, terms.width(modality)).arrays), {}
+        return scaling_specs(setup, terms.width(modality)), {}
 
     def batcher(
         self, setup: ArrayBundle, inputs: Inputs, study: Study, *, learning: bool

@@ -9,12 +9,25 @@ from pydantic import Field, PositiveFloat
 from mmsub._util.arrays import Integers
 from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps
+from mmsub.federation.question import Kinds, Steps
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import Terms
+from mmsub.federation.terms import equal_to as equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.federation.terms import indices as indices
+from mmsub.federation.terms import modest as modest
 from mmsub.inputs import Inputs
 from mmsub.learning.training import Training
-from mmsub.models.backbone.pretrained import agree_on_encoder, patch_settings
+from mmsub.models.backbone.pretrained import (
+    EncoderBlueprint,
+    agree_on_encoder,
+    own_blueprint,
+    patch_settings,
+)
 from mmsub.models.patches import Patches
-from mmsub.networks.network import Batch, Batcher, Module
+from mmsub.networks.network import Batch, Batcher, Module, SetupSpecs
 from mmsub.privacy.accounting import Releases
 from mmsub.slides.settings import require_slides_extra as require_slides_extra
 from mmsub.slides.threads import ahead
@@ -46,6 +59,13 @@ class Backbone(Patches):
         blueprint = yield from agree_on_encoder(modality)
         scaling = yield from super().set_up(modality, training)
         return ArrayBundle(scaling.arrays, {"blueprint": blueprint})
+
+    def questions(self) -> Kinds:
+        return (*super().questions(), EncoderBlueprint)
+
+    def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
+        own = own_blueprint(terms.site, modality)
+        return super().setup_specs(setup, modality, terms)[0], {"blueprint": own}
 
     def build(self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool) -> Module:
         import torch

@@ -65,6 +65,13 @@ class EncoderBlueprint(Question):
         return _config_bytes(settings.model_dump_json(), inputs.weights, digest)
 
 
+def own_blueprint(site: Site, modality: str) -> dict[str, Any]:
+    def read() -> dict[str, Any]:
+        return json.loads(EncoderBlueprint(modality=modality).answer(site)["bytes"].tobytes())
+
+    return site.cached(("blueprint", modality), read)
+
+
 @cache
 def _config_bytes(settings: str, folder: Path | None, digest: str) -> bytes:
     """Drawn once for all simulated sites and folds. `digest` is there to key the cache."""

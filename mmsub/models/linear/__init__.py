@@ -5,13 +5,25 @@ from pydantic import Field, PositiveFloat
 
 from mmsub._util.arrays import Floats, Integers
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps
+from mmsub.federation.question import Kinds, Steps
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec, Terms, modest
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import equal_to as equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.federation.terms import indices as indices
 from mmsub.inputs import Inputs
-from mmsub.learning.base import Model, Trained
-from mmsub.learning.scaling import prepare
+from mmsub.learning.base import Model, Trained, is_built_in
+from mmsub.learning.scaling import prepare, scaling_specs
+from mmsub.learning.statistics import PrivateMean
 from mmsub.learning.training import Training
-from mmsub.models.linear.private import private_releases, train_privately
-from mmsub.models.linear.solver import solve
+from mmsub.models.linear.private import (
+    PrivateGradient,
+    private_releases,
+    private_specs,
+    train_privately,
+)
+from mmsub.models.linear.solver import MOST_PENALTIES, LinearGradients, solve
 from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
 
@@ -30,7 +42,7 @@ class Linear(Model):
     is_linear = True
 
     penalties: tuple[PositiveFloat, ...] = Field(
-        default=(0.03, 0.1, 0.3, 1, 3, 10), min_length=1, max_length=32
+        default=(0.03, 0.1, 0.3, 1, 3, 10), min_length=1, max_length=MOST_PENALTIES
     )
     max_rounds: int = Field(default=200, ge=1)
     private_steps: int = Field(default=25, ge=1)
@@ -56,6 +68,19 @@ class Linear(Model):
         weights = held_out["weights"]
         by_fold = self.represent(held_out, inputs, study) @ weights[:, :-1] + weights[:, -1:]
         return by_fold[folds, np.arange(len(inputs))]
+
+    def questions(self) -> Kinds:
+        return (*super().questions(), LinearGradients, PrivateMean, PrivateGradient)
+
+    def check_held_out(self, held_out: ArrayBundle, modality: str, terms: Terms) -> None:
+        if not is_built_in(self):
+            return
+        if terms.private:
+            terms.bundle(held_out, *private_specs(modality, terms))
+            return
+        weights = Spec((terms.study.inner_folds, len(held_out["kept"]) + 1, terms.classes))
+        specs = {"weights": weights, "log_prior": modest(terms.classes)}
+        terms.bundle(held_out, scaling_specs(held_out, terms.width(modality)) | specs)
 
     def most_rounds(self) -> int:
         return _STATISTICS_ROUNDS + max(self.max_rounds, self.private_steps)

@@ -6,16 +6,18 @@ variance or Gram matrix has to be released, and one step size suits any data.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from mmsub._util.arrays import Floats, Mask, Shapes, log_prior, softmax
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Attached, Steps, ask
+from mmsub.federation.question import Attached, PatientSum, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Spec, Specs, Terms, equal_to, modest
 from mmsub.learning.base import Trained
-from mmsub.learning.scaling import prepare, range_scaling
-from mmsub.learning.statistics import PrivateMean, _PrivateLinearSum
+from mmsub.learning.scaling import prepare, unit_scaling
+from mmsub.learning.statistics import ModalityQuestion, private_mean
 from mmsub.learning.training import Training
 from mmsub.models.linear.solver import contrasts
 from mmsub.privacy.accounting import Release, Releases
@@ -34,8 +36,16 @@ _AVERAGED_SHARE = 0.25
 _PATIENTS_PER_BLOCK = 1024
 
 
-class PrivateGradient(_PrivateLinearSum):
+class PrivateGradient(ModalityQuestion, PatientSum):
+    """`model` holds the `weights`, and the noisy `mean` on which the features are centred."""
+
+    batched = True
+
     model: Attached
+
+    def check(self, terms: Terms) -> None:
+        specs, _ = private_specs(self.modality, terms)
+        terms.bundle(self.model, {name: specs[name] for name in ("mean", "weights")})
 
     def shapes(self, study: Study) -> Shapes:
         return {"gradient": (len(self.model["weights"]), len(study.classes) - 1)}
@@ -45,8 +55,8 @@ class PrivateGradient(_PrivateLinearSum):
 
     def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
         inputs, weights = site.inputs(self.modality), self.model["weights"]
-        key = ("private design", self.modality, self.scaling.digest)
-        scores = site.cached(key, lambda: prepare(self.scaling, inputs.features))
+        key = ("private design", self.modality, self.model["mean"].tobytes())
+        scores = site.cached(key, lambda: prepare(self._scaling(site.study), inputs.features))
         picked = np.flatnonzero(chosen[site.cohort.rows[self.modality]])
         for start in range(0, len(picked), _PATIENTS_PER_BLOCK):
             block = picked[start : start + _PATIENTS_PER_BLOCK]
@@ -55,6 +65,27 @@ class PrivateGradient(_PrivateLinearSum):
             design = np.column_stack([scores[block], np.full(len(block), _INTERCEPT)])
             free = residuals @ contrasts(weights.shape[1])
             yield (design[:, :, None] * free[:, None]).reshape(len(block), -1)
+
+    def _scaling(self, study: Study) -> ArrayBundle:
+        mean = self.model["mean"]
+        public = unit_scaling(study.modalities[self.modality].feature_ranges(), len(mean))
+        return ArrayBundle({**public.arrays, "mean": mean}, public.meta)
+
+
+def private_specs(modality: str, terms: Terms) -> tuple[Specs, dict[str, Any]]:
+    """The arrays and the `meta` of a private model."""
+
+    def work_out() -> tuple[Specs, dict[str, Any]]:
+        width = terms.width(modality)
+        public = unit_scaling(terms.study.modalities[modality].feature_ranges(), width)
+        reach = 2 * public["scale"]
+        return equal_to(public.arrays) | {
+            "mean": Spec((width,), public["mean"] - reach, public["mean"] + reach),
+            "weights": modest(width + 1, terms.classes),
+            "log_prior": modest(terms.classes),
+        }, public.meta
+
+    return terms.site.cached(("private linear", modality), work_out)
 
 
 def private_releases(steps: int) -> Releases:
@@ -65,14 +96,10 @@ def private_releases(steps: int) -> Releases:
 
 
 def train_privately(modality: str, training: Training, *, steps: int) -> Steps[Trained]:
-    study = training.study
-    patients = round(training.inventory.patients(modality) * (1 - 1 / study.inner_folds))
-    public = _public_scaling(modality, training)
-    noise = training.noise[f"modalities.{modality}.mean"]
-    total = yield from ask(
-        PrivateMean(modality=modality, patients=patients, scaling=public, noise=noise)
-    )
-    mean = public["mean"] + public["scale"] * (total["sums"] / patients).clip(-1, 1)
+    patients = training.expected_training_patients(modality)
+    width = training.inventory.layouts[modality].width
+    public = unit_scaling(training.study.modalities[modality].feature_ranges(), width)
+    mean = yield from private_mean(modality, training, width)
     scaling = ArrayBundle({**public.arrays, "mean": mean}, public.meta)
 
     prior = log_prior(training.inventory.modality_classes[modality])
@@ -87,11 +114,9 @@ def train_privately(modality: str, training: Training, *, steps: int) -> Steps[T
     free = velocity = np.zeros((len(mean) + 1, basis.shape[1]))
     visited = []
     for _ in range(steps):
-        model = ArrayBundle({"weights": as_weights(free)})
+        model = ArrayBundle({"mean": mean, "weights": as_weights(free)})
         total = yield from ask(
-            PrivateGradient(
-                modality=modality, patients=patients, scaling=scaling, model=model, noise=noise
-            )
+            PrivateGradient(modality=modality, patients=patients, model=model, noise=noise)
         )
         velocity = _MOMENTUM * velocity + (total["gradient"] + _PENALTY * free) / patients
         free = free - step * velocity
@@ -100,10 +125,3 @@ def train_privately(modality: str, training: Training, *, steps: int) -> Steps[T
     final = ArrayBundle({**scaling.arrays, "weights": weights, "log_prior": prior}, scaling.meta)
     summary = {"curve": [], "penalty": _PENALTY, "features": len(mean), "features_dropped": 0}
     return Trained(final, final, {**summary, "fills_missing_with": "mean"})
-
-
-def _public_scaling(modality: str, training: Training) -> ArrayBundle:
-    width = training.inventory.layouts[modality].width
-    ranges = training.study.modalities[modality].feature_ranges()
-    arrays = range_scaling((-1.0, 1.0) if ranges is None else ranges, width)
-    return ArrayBundle(arrays, {"unit_length": True, "embedding": ranges is None})

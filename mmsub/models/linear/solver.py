@@ -10,14 +10,15 @@ from mmsub._util.errors import MmsubError
 from mmsub.data.cohort import merge_small_folds
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Steps, ask
-from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Spec, Terms, flags
 from mmsub.learning.base import Trained
-from mmsub.learning.scaling import prepare
+from mmsub.learning.scaling import prepare, scaling_specs
 from mmsub.learning.statistics import ModalityQuestion, Spectrum, fit_statistics
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
+MOST_PENALTIES = 32
 _MEMORY = 40
 # Too weak to move the fit. It keeps the intercept of a class with no patient finite.
 _INTERCEPT_PENALTY = 1e-2
@@ -47,6 +48,13 @@ class LinearGradients(ModalityQuestion):
     scaling: Attached
     models: Attached
 
+    def check(self, terms: Terms) -> None:
+        folds = terms.study.inner_folds
+        count = min(len(self.models["weights"]), MOST_PENALTIES * (folds + 1))
+        terms.bundle(self.scaling, scaling_specs(self.scaling, terms.width(self.modality)))
+        weights = Spec((count, terms.classes - 1, len(self.scaling["kept"]) + 1))
+        terms.bundle(self.models, {"weights": weights, "held_out": flags(count, folds)})
+
     def shapes(self, study: Study) -> Shapes:
         count, free, _ = shape = self.models["weights"].shape
         return {
@@ -58,8 +66,6 @@ class LinearGradients(ModalityQuestion):
 
     def answer(self, site: Site) -> Arrays:
         weights, held_out_folds = self.models["weights"], self.models["held_out"]
-        if held_out_folds.shape[1] != site.study.inner_folds:
-            raise Refusal(Code.BEYOND_STUDY)
         key = ("design", self.modality, self.scaling.digest)
         design, targets = site.cached(key, lambda: self._design(site))
         count, free, width = weights.shape

@@ -11,13 +11,29 @@ from pydantic import Field, PositiveFloat
 from mmsub._util.arrays import Floats, Integers
 from mmsub._util.progress import log
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps
+from mmsub.federation.question import Kinds, Steps
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import Terms
+from mmsub.federation.terms import equal_to as equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.federation.terms import indices as indices
+from mmsub.federation.terms import modest as modest
 from mmsub.inputs import Inputs
 from mmsub.learning.scaling import scaled
+from mmsub.learning.statistics import PrivateMean
 from mmsub.learning.training import Training
-from mmsub.models.pna.nodes import PatientGraph, fit_nodes, fit_nodes_privately
+from mmsub.models.pna.nodes import (
+    NodeCounts,
+    NodeMoments,
+    PatientGraph,
+    fit_nodes,
+    fit_nodes_privately,
+    node_specs,
+)
 from mmsub.networks.model import NetworkModel
-from mmsub.networks.network import Batch, Batcher, Dropout, Module, Remedy, Width
+from mmsub.networks.network import Batch, Batcher, Dropout, Module, Remedy, SetupSpecs, Width
 from mmsub.privacy.accounting import Release, Releases
 from mmsub.study import Study
 
@@ -54,6 +70,13 @@ class Pna(NetworkModel):
         return ArrayBundle(
             (yield from fit_nodes_privately(modality, training)), {"batch_norm": False}
         )
+
+    def questions(self) -> Kinds:
+        return (*super().questions(), NodeCounts, NodeMoments, PrivateMean)
+
+    def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
+        batch_norm = self.normalisation == "batch" and not terms.private
+        return node_specs(setup, modality, terms), {"batch_norm": batch_norm}
 
     def build(self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool) -> Module:
         from mmsub.models.pna.module import GraphClassifier

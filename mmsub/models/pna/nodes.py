@@ -10,7 +10,9 @@ from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Steps, ask
 from mmsub.federation.site import Site
-from mmsub.learning.statistics import ModalityQuestion, PrivateMean
+from mmsub.federation.terms import Spec, Specs, Terms, equal_to, indices, modest
+from mmsub.learning.scaling import scaling_specs
+from mmsub.learning.statistics import ModalityQuestion, private_mean
 from mmsub.learning.training import Training
 from mmsub.slides.bags import Graphs
 from mmsub.slides.graph_summary import node_ceilings
@@ -80,6 +82,12 @@ class NodeMoments(_NodeQuestion):
 
     chosen: Attached
 
+    def check(self, terms: Terms) -> None:
+        section: Any = terms.study.modalities[self.modality]
+        kept = indices(self.chosen["kept"], below=len(section.node_feature_names()))
+        bins = Spec((DEGREE_BINS,), 0, DEGREE_BINS - 1, "i")
+        terms.bundle(self.chosen, {"kept": kept, "bins": bins})
+
     def shapes(self, study: Study) -> Shapes:
         kept = self.chosen["kept"].shape
         return {"sums": kept, "squares": kept, "degrees": (DEGREE_BINS,)}
@@ -125,15 +133,24 @@ def fit_nodes(modality: str, training: Training) -> Steps[Arrays]:
 
 def fit_nodes_privately(modality: str, training: Training) -> Steps[Arrays]:
     """As `fit_nodes`, from one noisy mean. The scales and the degrees are public."""
-    study: Any = training.study
-    top = np.log1p(node_ceilings(study.modalities[modality]))
+    public = _public_statistics(training.study, modality)
     # The graph's compact features begin with the mean of each node feature.
-    kept = np.arange(len(top))
-    public = ArrayBundle({"kept": kept, "mean": top / 2, "scale": top / 2}, {"embedding": False})
-    patients = round(training.inventory.patients(modality) * (1 - 1 / study.inner_folds))
-    noise = training.noise[f"modalities.{modality}.mean"]
-    total = yield from ask(
-        PrivateMean(modality=modality, patients=patients, scaling=public, noise=noise)
-    )
-    mean = top / 2 * (1 + (total["sums"] / patients).clip(-1, 1))
-    return {"kept": kept, "mean": mean, "scale": top * _SPREAD_OF_RANGE, "degrees": _PUBLIC_DEGREES}
+    return public | {"mean": (yield from private_mean(modality, training, len(public["kept"])))}
+
+
+def _public_statistics(study: Any, modality: str) -> Arrays:
+    top = np.log1p(node_ceilings(study.modalities[modality]))
+    return {
+        "kept": np.arange(len(top)),
+        "scale": top * _SPREAD_OF_RANGE,
+        "degrees": _PUBLIC_DEGREES,
+    }
+
+
+def node_specs(sent: ArrayBundle, modality: str, terms: Terms) -> Specs:
+    """What `fit_nodes` or `fit_nodes_privately` may have given."""
+    public = _public_statistics(terms.study, modality)
+    width = len(public["kept"])
+    if terms.private:
+        return equal_to(public) | {"mean": modest(width)}
+    return scaling_specs(sent, width) | {"degrees": Spec((DEGREE_BINS,), 0, kind="i")}

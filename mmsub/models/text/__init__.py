@@ -10,11 +10,19 @@ from pydantic import Field, PositiveFloat, model_validator
 from mmsub._util.arrays import Integers
 from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Steps, ask
+from mmsub.federation.question import Kinds, Steps, ask
+from mmsub.federation.terms import MODEST as MODEST
+from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Specs as Specs
+from mmsub.federation.terms import Terms as Terms
+from mmsub.federation.terms import equal_to as equal_to
+from mmsub.federation.terms import flags as flags
+from mmsub.federation.terms import indices as indices
+from mmsub.federation.terms import modest as modest
 from mmsub.inputs import Inputs
 from mmsub.learning.statistics import FeatureCounts
 from mmsub.learning.training import Training
-from mmsub.models.text.pretrained import agree_on_description, pretrained_folder
+from mmsub.models.text.pretrained import EncoderDescription, agree_on_description, pretrained_folder
 from mmsub.networks.model import NetworkModel
 from mmsub.networks.network import Batch, Batcher, Module
 from mmsub.privacy.accounting import Releases
@@ -61,6 +69,9 @@ class Text(NetworkModel):
             raise MmsubError(f"Too few patients have any field of {modality}. Raise max_missing.")
         description = yield from agree_on_description(modality)
         return ArrayBundle({"description": description}, {"fields": fields})
+
+    def questions(self) -> Kinds:
+        return (*super().questions(), EncoderDescription)
 
     def build(self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool) -> Module:
         config = _described(setup)["config"]

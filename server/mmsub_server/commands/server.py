@@ -87,12 +87,18 @@ def propose(
     folder: Folder = FOLDER,
     assignments: SetOption = None,
     again: Annotated[bool, typer.Option("--again", help="Train the same study again.")] = False,
+    start_from: Annotated[
+        Path | None,
+        typer.Option("--from", help="An earlier run, whose unchanged modality models are kept."),
+    ] = None,
 ) -> None:
     """Write the agreement that each hospital approves: the study and the list of sites."""
     from mmsub_server.coordinator import Coordinator
 
     coordinator = Coordinator(folder)
-    agreement = coordinator.propose(study, overrides=parse_overrides(assignments), again=again)
+    agreement = coordinator.propose(
+        study, overrides=parse_overrides(assignments), again=again, start_from=start_from
+    )
     typer.echo(f"Send {coordinator.agreement_file} to {', '.join(agreement.sites)}.")
     epsilon = agreement.study.privacy.epsilon
     privacy = "no differential privacy" if epsilon is None else f"epsilon {epsilon:g}"
@@ -109,7 +115,7 @@ def run(
     ] = None,
     start_from: Annotated[
         Path | None,
-        typer.Option("--from", help="An earlier run, whose unchanged modality models are kept."),
+        typer.Option("--from", help="The earlier run that `propose --from` named."),
     ] = None,
     listen: Annotated[
         str | None, typer.Option(help="HOST:PORT. By default, the address's port on any host.")

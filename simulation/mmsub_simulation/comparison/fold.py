@@ -9,6 +9,7 @@ import numpy as np
 from mmsub._util.arrays import Floats, Mask, softmax
 from mmsub.data.cohort import HELD_OUT_FOLD, Cohort, inner_folds
 from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.terms import Terms
 from mmsub.inputs import Inputs
 from mmsub.jobs.train.plan import plan_privacy
 from mmsub.jobs.train.stages import train
@@ -59,6 +60,9 @@ class _Stored(Model):
     def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         return inputs.features[:, len(study.classes) :]
 
+    def check_held_out(self, held_out: ArrayBundle, modality: str, terms: Terms) -> None:
+        terms.vouch(held_out)
+
     def most_rounds(self) -> int:
         return 0
 
@@ -89,7 +93,8 @@ def fused_probabilities(
     models = {
         name: ArrayBundle({"log_prior": stored.meta["log_priors"][name]}) for name in modalities
     }
-    gates = open_gates(study, cohort.select(~test & present.any(axis=1)))
+    reused = {name: model.digest for name, model in models.items()}
+    gates = open_gates(study, cohort.select(~test & present.any(axis=1)), reused=reused)
     fitted = federate(gates, lambda federation: _fit_fusion(federation, models))
 
     probabilities = np.full((len(cohort), len(study.classes)), np.nan)
