@@ -11,28 +11,41 @@ from mmsub.deployment.protocol import FAREWELL
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Frames
 from mmsub_client.gate.gate import Gate
+from mmsub_client.gate.store import StoreError
 
 
 def build_client_app(
     gate_for: Callable[[Context], Gate],
     *,
-    on_farewell: Callable[[Context, bytes], None] = lambda context, agreement: None,
+    on_farewell: Callable[[Context, Frames], None] = lambda context, frames: None,
+    stop_on: tuple[type[Exception], ...] = (),
 ) -> ClientApp:
-    """`on_farewell` is given the fingerprint of a run that the coordinator says is over."""
+    """Errors in `stop_on` end the caller, with no reply. Any other becomes a code."""
     app = ClientApp()
+
+    def code_for(error: Exception) -> Code:
+        """Flower would send an exception's text to the coordinator, and it may name a patient."""
+        if isinstance(error, stop_on):
+            raise error
+        if not isinstance(error, Refusal):
+            trace = None if isinstance(error, MmsubError) else error
+            log.error("Could not answer a round: %s", error, exc_info=trace)
+            return Code.FAILED
+        if error.code is not Code.MISSING_BUNDLE:
+            log.error("Refused a round: %s", error)
+        return error.code
 
     @app.query(FAREWELL)
     def take_leave(message: Message, context: Context) -> Message:
         try:
-            on_farewell(context, _frames(message)[0])
-        except Exception:
-            log.exception("Could not close the run")
+            on_farewell(context, _frames(message))
+        except Exception as error:
+            return _refusal(code_for(error), message)
         return Message(RecordDict(), reply_to=message)
 
     @app.query()
     def answer(message: Message, context: Context) -> Message:
         gate = None
-        # Flower would send an exception's text to the coordinator, and it may name a patient.
         try:
             gate = gate_for(context)
             arrays = {
@@ -40,24 +53,20 @@ def build_client_app(
                 for index, frame in enumerate(gate.reply(_frames(message)))
             }
             return Message(RecordDict({"frames": ArrayRecord(arrays)}), reply_to=message)
-        except Refusal as refusal:
-            code = refusal.code
-            if code is not Code.MISSING_BUNDLE:
-                log.error("Refused a round: %s", refusal)
-        except MmsubError as error:
-            code = Code.FAILED
-            log.error("Could not answer a round: %s", error)
-        except Exception:
-            code = Code.FAILED
-            log.exception("Could not answer a round")
+        except Exception as error:
+            code = code_for(error)
         try:
             if gate:
                 gate.record_refusal(code)
-        except OSError:
-            log.exception("Could not write the audit log")
-        return Message(Error(int(code), code.text), reply_to=message)
+        except StoreError as error:
+            code = code_for(error)
+        return _refusal(code, message)
 
     return app
+
+
+def _refusal(code: Code, message: Message) -> Message:
+    return Message(Error(int(code), code.text), reply_to=message)
 
 
 def _frames(message: Message) -> Frames:

@@ -5,6 +5,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from email.utils import formatdate
+from urllib.parse import urlsplit
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -114,4 +115,6 @@ def proxy_for(address: str) -> str | None:
     proxy = proxies.get("https") or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass(split_address(address)[0]):
         return None
-    return proxy.rpartition("@")[2].rpartition("//")[2].rstrip("/")
+    # The password goes first, because one with a slash in it would pass for a host.
+    address = proxy.rpartition("@")[2]
+    return urlsplit(address if "//" in address else f"//{address}").netloc

@@ -4,6 +4,7 @@ It has no call that fetches an app, so a coordinator cannot send code.
 """
 
 import secrets
+import time
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -18,7 +19,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from google.protobuf.message import DecodeError
 
-from mmsub.deployment.protocol import CHUNK_BYTES, MAX_MESSAGE_BYTES, split
+from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_MESSAGE_BYTES, split
 
 
 class Fleet:
@@ -32,6 +33,7 @@ class Fleet:
         self._client._client = http
         self._public_key = public_key_to_bytes(key.public_key())
         self._node = node_pb2.Node()
+        self._received_at = time.monotonic()
 
     def activate(self) -> int:
         request = fleet_pb2.ActivateNodeRequest(
@@ -58,11 +60,15 @@ class Fleet:
                 pulled = self._client.PullObject(request).object_content
                 chunks.append(get_object_body(pulled, ArrayChunk))
             content = recorddict_pb2.RecordDict.FromString(b"".join(chunks))
+            self._received_at = time.monotonic()
             return make_message(envelope.metadata, serde.recorddict_from_proto(content))
         except (DecodeError, LookupError, TypeError) as error:
             raise ValueError(f"a message is malformed ({type(error).__name__})") from None
 
     def send(self, reply: Message) -> None:
+        # The connection may have lapsed, and a new one takes nothing large before a sign-in.
+        if time.monotonic() - self._received_at > HOLD_SECONDS:
+            self.activate()
         reply.metadata.__dict__["_message_id"] = root = secrets.token_hex(32)
         head, *rest = split(serde.message_to_proto(reply).SerializeToString())
         contents = [ArrayChunk(chunk).deflate() for chunk in rest]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from cryptography.hazmat.primitives import serialization
@@ -26,11 +26,9 @@ from mmsub.deployment.documents import (
 from mmsub.federation.agreement import Agreement, SiteCard
 from mmsub.privacy.policy import Policy, load_policy
 from mmsub.study import Study
+from mmsub.trained.model_folder import FusedModel, load_model
 from mmsub_client.gate.rules import check_budget
 from mmsub_client.gate.store import read_ledger
-
-if TYPE_CHECKING:
-    pass
 
 # The node key is in OpenSSH's form, which a stock SuperNode reads too.
 _NODE_FILE = "node.key"
@@ -174,6 +172,21 @@ class HospitalFolder:
     @property
     def results(self) -> Path:
         return results_folder(self.folder, self.agreement)
+
+    @property
+    def end_mark(self) -> Path:
+        """It exists once the approved run is over."""
+        return self.folder / "finished" / self.agreement.fingerprint
+
+    @property
+    def model(self) -> FusedModel | None:
+        """The approved run's model, if it is here and whole."""
+        folder = self.results / "model"
+        try:
+            return load_model(folder) if folder.exists() else None
+        except MmsubError as error:
+            log.warning("%s", error)
+            return None
 
     def examine(self, agreement: Agreement) -> tuple[Cohort, list[str]]:
         """The patients that this site would use, and every reason why it must not."""

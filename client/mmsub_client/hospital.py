@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import shipped_configs
+from mmsub._util.files import shipped_configs, write_durably
 from mmsub._util.progress import log
 from mmsub.data.cohort import Cohort
 from mmsub.deployment.description import describe
@@ -14,7 +14,7 @@ from mmsub.deployment.documents import (
     Invitation,
     Proposal,
 )
-from mmsub.deployment.status import Status, is_running, read_status
+from mmsub.deployment.status import Status, is_running, read_status, running
 from mmsub.federation.agreement import Agreement
 from mmsub.privacy.policy import load_policy
 from mmsub.settings import parse_settings, unknown_name
@@ -27,6 +27,8 @@ from mmsub_client.folder import (
     read_local_cohort,
 )
 from mmsub_client.gate.audit_report import audit_report
+from mmsub_client.gate.recovery import recover
+from mmsub_client.gate.store import drop_other_answers
 
 if TYPE_CHECKING:
     from mmsub_client.doctor import Finding
@@ -56,7 +58,7 @@ class Hospital(HospitalFolder):
         """Make the keys, the policy file and the card.
 
         Run again, it takes the new invitation, and any new name or data file. It keeps the keys,
-        the policy and the logbook.
+        the policy, the ledger and the audit log.
         """
         self = cls(folder)
         if (name is None or data is None) and not self._profile_file.exists():
@@ -118,6 +120,7 @@ class Hospital(HospitalFolder):
             raise MmsubError("This site's node is running. Stop it, approve, and start it again.")
         agreement = review.agreement
         Approval(fingerprint=agreement.fingerprint, agreement=agreement).save(self.approval_file)
+        drop_other_answers(self.store_folder, agreement.fingerprint)
 
     def run(self) -> Path:
         """Answer the coordinator until the run is over, and return the folder of the results."""
@@ -138,3 +141,27 @@ class Hospital(HospitalFolder):
     def audit(self) -> str:
         """Verify the audit log, and set it out for people."""
         return f"Audit log of {self.profile.name}\n{audit_report(self.store_folder)}"
+
+    def recover(self, *, officer: str, reason: str, spent: float | None = None) -> float:
+        """Go on after the ledger or the audit log was lost, rolled back or damaged.
+
+        It is recorded in the audit log. Returns the epsilon that counts as spent.
+
+        Args:
+            spent: The epsilon of all studies, where that is more than any ledger here shows.
+        """
+        name, approved = self.profile.name, self.approval_file.exists()
+
+        def end_the_run() -> None:
+            """Nobody knows which of its rounds were answered, so none may be answered again."""
+            if approved and not self.end_mark.exists():
+                write_durably(self.end_mark, b"")
+                shutil.rmtree(self.store_folder / "answers", ignore_errors=True)
+                log.warning("%s cannot resume the approved run. Ask for a new agreement.", name)
+
+        with running(self.folder, self.agreement.fingerprint if approved else "") as board:
+            ledger = recover(
+                self.store_folder, officer=officer, reason=reason, spent=spent, on_gap=end_the_run
+            )
+            board.post(stage="recovered")
+        return ledger.epsilon

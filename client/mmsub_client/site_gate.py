@@ -1,20 +1,20 @@
 """A hospital's part in the run that it approved, whichever node carries the messages."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from mmsub._util.errors import MmsubError
-from mmsub.deployment.documents import results_folder
+from mmsub._util.files import write_durably
+from mmsub.deployment.farewell import Farewell
 from mmsub.federation.agreement import Agreement
-from mmsub.federation.refusal import Code
+from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames
 from mmsub.jobs.base import job_of
 from mmsub_client.folder import HospitalFolder, read_local_cohort
 from mmsub_client.gate.gate import Gate
-from mmsub_client.gate.rules import read_header
-from mmsub_client.gate.store import DiskStore, forget_answers
+from mmsub_client.gate.rules import check_sites, read_header
+from mmsub_client.gate.store import DiskStore, StoreError, drop_other_answers, save_ledger
 
 
 class SiteGate(Gate):
@@ -26,19 +26,26 @@ class SiteGate(Gate):
         if objections:
             raise MmsubError("\n".join(["The approval no longer holds:", *objections]))
         self._post = post
-        self._disk = DiskStore(hospital.store_folder)
+        self.disk = DiskStore(hospital.store_folder)
+        drop_other_answers(hospital.store_folder, agreement.fingerprint)
         super().__init__(
             Site(hospital.profile.name, agreement.study, cohort, folder=hospital.results),
             agreement,
             policy=hospital.policy,
             mask_key=hospital.keys.mask,
-            store=self._disk,
+            store=self.disk,
         )
 
     def reply(self, frames: Frames) -> Frames:
         header = read_header(frames)
         number = header.number if header.questions else None
         self._post(stage=header.stage or "roll call", round=number, awaited=[], note="")
+        if header.agreement == self.agreement.fingerprint:
+            run = self.disk.ledger.latest(header.agreement)
+            if header.number > (run.rounds if run and run.sites == header.sites else 0):
+                data = self.site.cohort.digest
+                _note_gap(self.disk, self.agreement, self.site.name, header.sites, data)
+                raise Refusal(Code.BEHIND)
         return super().reply(frames)
 
     def record_refusal(self, code: Code) -> None:
@@ -46,18 +53,31 @@ class SiteGate(Gate):
         self._post(note=f"Refused the last round. The coordinator was told: {code.text}")
 
     def close(self) -> None:
-        self._disk.close()
+        self.disk.close()
 
 
-def finish(hospital: HospitalFolder, fingerprint: bytes) -> None:
-    """The run is over, so nobody will ask for the stored answers again."""
-    agreement = hospital.agreement
-    if fingerprint != agreement.fingerprint.encode():
-        return
-    if (results_folder(hospital.folder, agreement) / "model").is_dir():
-        forget_answers(hospital.store_folder, agreement.fingerprint)
-    end_mark(hospital, agreement).parent.mkdir(exist_ok=True)
-    end_mark(hospital, agreement).touch()
+def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> None:
+    """End the run, but only with its model on disk: until then, ask for it."""
+    agreement, farewell = hospital.agreement, Farewell.model_validate_json(frames[0])
+    if farewell.agreement != agreement.fingerprint:
+        raise Refusal(Code.NOT_APPROVED)
+    run = store.ledger.latest(agreement.fingerprint)
+    sites = list(farewell.sites)
+    if run is None or run.sites != sites or run.rounds < farewell.rounds:
+        _note_gap(store, agreement, hospital.profile.name, sites, "")
+    try:
+        if not ((model := hospital.model) and farewell.describes(model)):
+            if len(frames) == 1:
+                raise Refusal(Code.MISSING_BUNDLE)
+            farewell.model_in(frames, agreement.study).save(hospital.results / "model")
+        store.forget(agreement.fingerprint)
+        save_ledger(hospital.store_folder, store.ledger)
+        write_durably(hospital.end_mark, b"")
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write in {hospital.folder}: {error}. Free some space or mend the disk, and "
+            "start the node again."
+        ) from None
 
 
 def conclude(hospital: HospitalFolder) -> None:
@@ -72,5 +92,11 @@ def conclude(hospital: HospitalFolder) -> None:
     job_of(agreement).conclude(hospital.results, open_site)
 
 
-def end_mark(hospital: HospitalFolder, agreement: Agreement) -> Path:
-    return hospital.folder / "finished" / agreement.fingerprint
+def _note_gap(
+    store: DiskStore, agreement: Agreement, site: str, sites: list[str], data: str
+) -> None:
+    """The coordinator's word can only raise what is spent, and only to what was approved."""
+    check_sites(sites, site, agreement, store.ledger.latest(agreement.fingerprint))
+    store.ledger.charge_in_full(agreement, sites, data)
+    subject = {"study": agreement.study.name, "agreement": agreement.fingerprint}
+    store.record(lambda: {**subject, "event": "gap"})

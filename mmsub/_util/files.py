@@ -1,4 +1,4 @@
-"""Writing outputs so that a crash leaves no half-written file and nothing is replaced unasked."""
+"""Writing files so that a crash leaves none half-written and none is replaced unasked."""
 
 import csv
 import json
@@ -27,18 +27,26 @@ def check_outputs(paths: Iterable[Path], *, overwrite: bool) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
+def replacing(path: Path, *, durably: bool = False) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds.
+
+    With `durably`, it then survives a power cut.
+    """
+    new_folders = sum(not parent.exists() for parent in path.absolute().parents)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield temporary
+        if durably:
+            sync(temporary, *temporary.rglob("*"))
         if temporary.is_dir() and path.is_dir():
             previous = path.rename(temporary.with_name(f"{temporary.name}.previous"))
             temporary.rename(path)
             shutil.rmtree(previous)
         else:
             temporary.replace(path)
+        if durably:
+            sync(*path.absolute().parents[: new_folders + 1])
     finally:
         if temporary.is_dir():
             shutil.rmtree(temporary)
@@ -47,17 +55,19 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_durably(path: Path, content: bytes, *, mode: int = 0o600) -> None:
     """Write a file that survives a power cut once this returns. Only its owner can read it."""
-    with replacing(path) as temporary:
+    with replacing(path, durably=True) as temporary:
         temporary.touch(mode)
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        temporary.write_bytes(content)
+
+
+def sync(*paths: Path) -> None:
+    """Wait until the disk holds these files, and the names in these folders."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -88,18 +98,6 @@ def check_format_version(found: object, supported: int, *, origin: object) -> No
             f"{origin} has format version {found}, and this mmsub reads version {supported}. "
             "Upgrade mmsub."
         )
-
-
-def read_stored_json(path: Path, format_version: int, *, what: str) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        found = content["format_version"]
-    except OSError, ValueError, KeyError, TypeError, RecursionError:
-        raise MmsubError(
-            f"{path.parent} is not {what}: {path.name} is missing or damaged. Check the path."
-        ) from None
-    check_format_version(found, format_version, origin=path)
-    return content
 
 
 def shipped_configs() -> Path:

@@ -1,9 +1,10 @@
 """The three files that a coordinator and its hospitals hand each other. All are public."""
 
-import json
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
+from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -12,7 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import AfterValidator, StringConstraints, model_validator
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import check_format_version, write_durably
+from mmsub._util.files import write_durably
+from mmsub._util.stored import read_stored_json, stored_json
 from mmsub._version import __version__
 from mmsub.federation.agreement import Agreement, SiteCard
 from mmsub.settings import Settings, parse_settings
@@ -21,15 +23,17 @@ from mmsub.study import Study
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 8 << 20
 DEFAULT_PORT = 9443
-
-_ADDRESS = re.compile(r"(?:https://)?([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
+_HOST = "[a-z0-9._:-]+"
 
 
 def split_address(address: str) -> tuple[str, int]:
-    found = _ADDRESS.fullmatch(address.strip().lower())
-    if not found or not 0 < int(found[2] or DEFAULT_PORT) < 1 << 16:
-        raise MmsubError(f"{address!r} is not an address. Write it as host.example.org:9443.")
-    return found[1].strip("[]"), int(found[2] or DEFAULT_PORT)
+    bare = address.strip().lower().removeprefix("https://").removesuffix("/")
+    with suppress(ValueError):
+        parts = urlsplit(f"//{bare}")
+        host, port = parts.hostname or "", DEFAULT_PORT if parts.port is None else parts.port
+        if parts.netloc == bare and "@" not in bare and port and re.fullmatch(_HOST, host):
+            return host, port
+    raise MmsubError(f"{address!r} is not an address. Write it as host.example.org:9443.")
 
 
 def _whole_address(address: str) -> str:
@@ -75,21 +79,29 @@ class Document(Settings):
     """A JSON file with a format version. `what` names it in errors."""
 
     what: ClassVar[str]
+    # The remedy for damage to a party's own record, which has a digest. What is handed over has
+    # none: the agreement's fingerprint vouches for it.
+    if_damaged: ClassVar[str] = ""
     # Another release may give the same study another meaning, and so another fingerprint.
     needs_same_release: ClassVar[bool] = False
 
     def save(self, path: Path) -> Path:
-        stamp = {"format_version": FORMAT_VERSION, "kind": type(self).__name__}
-        content = {**stamp, "mmsub": __version__, **self.model_dump(mode="json")}
-        write_durably(path, json.dumps(content, indent=1).encode() + b"\n", mode=0o644)
+        values = {"kind": type(self).__name__, "mmsub": __version__, **self.model_dump(mode="json")}
+        content = stored_json(values, FORMAT_VERSION, digest=bool(self.if_damaged))
+        write_durably(path, content, mode=0o644)
         return path
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
-        values = _read_json(Path(path), cls.what)
+        values = read_stored_json(
+            Path(path),
+            FORMAT_VERSION,
+            what=cls.what,
+            remedy=cls.if_damaged or "Get it again.",
+            max_bytes=MAX_DOCUMENT_BYTES,
+        )
         if values.pop("kind", None) != cls.__name__:
             raise MmsubError(f"{path} is not {cls.what}. Check that it is the right file.")
-        check_format_version(values.pop("format_version", None), FORMAT_VERSION, origin=path)
         release = values.pop("mmsub", None)
         if cls.needs_same_release and release != __version__:
             raise MmsubError(
@@ -97,20 +109,6 @@ class Document(Settings):
                 "same version everywhere."
             )
         return parse_settings(cls, values, origin=path)
-
-
-def _read_json(path: Path, what: str) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_DOCUMENT_BYTES + 1)
-    except OSError as error:
-        raise MmsubError(f"Cannot read {path}: {error.strerror}. It should be {what}.") from None
-    if len(content) > MAX_DOCUMENT_BYTES:
-        raise MmsubError(f"{path} is over {MAX_DOCUMENT_BYTES >> 20} MB, so it is not {what}.")
-    try:
-        return {**json.loads(content)}
-    except ValueError, TypeError, RecursionError:
-        raise MmsubError(f"{path} is damaged, or is not {what}. Get it again.") from None
 
 
 class Invitation(Document):

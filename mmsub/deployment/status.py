@@ -1,15 +1,16 @@
 """What a running coordinator or node is doing, for `status` in another process to read."""
 
-import fcntl
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import read_stored_json, write_json
+from mmsub._util.files import write_json
+from mmsub._util.stored import read_stored_json
 from mmsub.settings import Settings
 
 FORMAT_VERSION = 1
@@ -53,18 +54,20 @@ class StatusWriter:
         if (status := self._posted | changes) != self._posted:
             self._posted = status
             since = datetime.now().astimezone().isoformat(" ", "seconds")
-            write_json(self._path, {"format_version": FORMAT_VERSION, **status, "since": since})
+            # A full disk is reported by the first write that matters.
+            with suppress(OSError):
+                write_json(self._path, {"format_version": FORMAT_VERSION, **status, "since": since})
 
 
 @contextmanager
 def running(folder: Path, agreement: str) -> Iterator[StatusWriter]:
     """Hold the folder until the block ends or the process dies."""
-    with (folder / _LOCK_FILE).open("a") as lock:
-        if not _take(lock, fcntl.LOCK_EX):
-            # A `status` command holds it for an instant.
-            time.sleep(0.2)
-            if not _take(lock, fcntl.LOCK_EX):
-                raise MmsubError(f"mmsub is already running in {folder}. Stop it first.")
+    try:
+        # A `status` command holds it for an instant.
+        lock = FileLock(folder / _LOCK_FILE).acquire(timeout=0.2)
+    except Timeout:
+        raise MmsubError(f"mmsub is already running in {folder}. Stop it first.") from None
+    with lock:
         board = StatusWriter(folder, agreement)
         board.post(stage="starting")
         try:
@@ -77,24 +80,18 @@ def running(folder: Path, agreement: str) -> Iterator[StatusWriter]:
 def is_running(folder: Path) -> bool:
     if not (folder / _LOCK_FILE).exists():
         return False
-    with (folder / _LOCK_FILE).open() as lock:
-        return not _take(lock, fcntl.LOCK_SH)
+    try:
+        with FileLock(folder / _LOCK_FILE, timeout=0.02, poll_interval=0.005):
+            return False
+    except Timeout:
+        return True
 
 
 def read_status(folder: Path, agreement: str) -> Status:
     """The status of `agreement`, or of whichever one a process is running."""
     path, alive = folder / _STATUS_FILE, is_running(folder)
     if path.exists():
-        values = read_stored_json(path, FORMAT_VERSION, what="a folder of mmsub's")
-        del values["format_version"]
+        values = read_stored_json(path, FORMAT_VERSION, what="a status", remedy="Delete it.")
         if alive or values["agreement"] == agreement:
             return Status(**values, running=alive)
     return Status(agreement=agreement, running=alive)
-
-
-def _take(lock: IO[str], mode: int) -> bool:
-    try:
-        fcntl.flock(lock, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -21,6 +21,7 @@ class Code(IntEnum):
     MALFORMED = 111
     OUT_OF_RANGE = 112
     MISSING_BUNDLE = 113
+    BEHIND = 114
 
     @property
     def text(self) -> str:
@@ -42,6 +43,7 @@ _TEXTS = {
     Code.MALFORMED: "It could not read the question.",
     Code.OUT_OF_RANGE: "Its answer was not finite, or too large to sum. It should check its data.",
     Code.MISSING_BUNDLE: "It no longer holds arrays that an earlier round sent.",
+    Code.BEHIND: "Its ledger lacks earlier rounds, as after a backup is restored. Run again.",
 }
 
 

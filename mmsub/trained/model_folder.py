@@ -1,14 +1,17 @@
 """A trained model, and the folder of safetensors and JSON that holds it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from safetensors import SafetensorError
 
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import read_stored_json, replacing, write_json, write_text
+from mmsub._util.files import replacing, write_text
+from mmsub._util.stored import array_digests, check_array_digests, read_stored_json, stored_json
 from mmsub._version import __version__
 from mmsub.assessment.calibration import Calibration
 from mmsub.data.cohort import Cohort
@@ -21,6 +24,7 @@ from mmsub.study import Study
 
 FORMAT_VERSION = 1
 _CARD = "MODEL_CARD.md"
+_REMEDY = "Copy the model again."
 
 
 @dataclass(frozen=True)
@@ -64,24 +68,69 @@ class FusedModel:
         """Calibrated for each patient's combination of modalities."""
         return self.calibration.probabilities(self.logits(outputs), outputs.combinations)
 
+    @property
+    def parts(self) -> dict[str, ArrayBundle]:
+        """Every array, by its file's name without the suffix."""
+        return {
+            **{f"modalities/{name}": bundle for name, bundle in self.modalities.items()},
+            **{f"references/{name}": bundle for name, bundle in self.references.items()},
+            "calibration": self.calibration.bundle(),
+            "fusion": self.fusion,
+        }
+
+    @classmethod
+    def from_parts(
+        cls,
+        study: Study,
+        layouts: Mapping[str, FeatureSchema],
+        parts: Mapping[str, ArrayBundle],
+        card: str,
+    ) -> Self:
+        """Only the study's modalities are taken, so the parts choose no file's name."""
+        names = [name for name in study.modalities if name in layouts]
+        return cls(
+            study,
+            {name: layouts[name] for name in names},
+            {name: parts[f"modalities/{name}"] for name in names},
+            parts["fusion"],
+            Calibration.from_bundle(parts["calibration"]),
+            {name: parts[key] for name in names if (key := f"references/{name}") in parts},
+            card,
+        )
+
     def save(self, folder: Path) -> None:
-        with replacing(folder) as temporary:
-            for part, bundles in (("modalities", self.modalities), ("references", self.references)):
-                (temporary / part).mkdir(parents=True)
-                for name, bundle in bundles.items():
-                    bundle.save(temporary / part / f"{name}.safetensors")
-            self.calibration.bundle().save(temporary / "calibration.safetensors")
+        """Once this returns, the model survives a power cut."""
+        description = {
+            "made_by": f"mmsub {__version__}",
+            # With the seed, a holder of the model could tell which fold an ID was in.
+            "study": self.study.model_dump(mode="json", exclude={"seed"}),
+            "layouts": {name: asdict(layout) for name, layout in self.layouts.items()},
+            "references": list(self.references),
+        }
+        with replacing(folder, durably=True) as temporary:
+            description["files"] = save_bundles(temporary, self.parts)
+            # It has no digest, because users add to it.
             write_text(temporary / _CARD, self.card)
-            self.fusion.save(temporary / "fusion.safetensors")
-            description = {
-                "format_version": FORMAT_VERSION,
-                "made_by": f"mmsub {__version__}",
-                # With the seed, a holder of the model could tell which fold an ID was in.
-                "study": self.study.model_dump(mode="json", exclude={"seed"}),
-                "layouts": {name: asdict(layout) for name, layout in self.layouts.items()},
-                "references": list(self.references),
-            }
-            write_json(temporary / "model.json", description)
+            (temporary / "model.json").write_bytes(stored_json(description, FORMAT_VERSION))
+
+
+def save_bundles(folder: Path, bundles: Mapping[str, ArrayBundle]) -> dict[str, str]:
+    """Make the folder, and return the digests of its files."""
+    folder.mkdir()
+    for name, bundle in bundles.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        try:
+            bundle.save(folder / f"{name}.safetensors")
+        except SafetensorError as error:
+            raise OSError(f"Cannot write in {folder.parent}: {error}") from None
+    return array_digests(folder)
+
+
+def load_bundles(
+    folder: Path, names: Iterable[str], description: Mapping[str, Any]
+) -> dict[str, ArrayBundle]:
+    check_array_digests(folder, description.get("files", {}), remedy=_REMEDY)
+    return {name: ArrayBundle.load(folder / f"{name}.safetensors") for name in names}
 
 
 def load_model(folder: Path | str) -> FusedModel:
@@ -89,22 +138,17 @@ def load_model(folder: Path | str) -> FusedModel:
     folder = Path(folder)
     if (folder / "model" / "model.json").is_file():
         folder /= "model"
-    description = read_stored_json(folder / "model.json", FORMAT_VERSION, what="a model folder")
-    try:
-        study = parse_settings(Study, description["study"], origin=folder / "model.json")
-        layouts = {
-            name: FeatureSchema(**description["layouts"][name])
-            for name in study.modalities
-            if name in description["layouts"]
-        }
-        referenced = [name for name in layouts if name in description["references"]]
-        calibration = Calibration.from_bundle(ArrayBundle.load(folder / "calibration.safetensors"))
-    except KeyError, TypeError:
-        raise MmsubError(f"{folder / 'model.json'} is damaged. Copy the model again.") from None
-    modalities, references = (
-        {name: ArrayBundle.load(folder / part / f"{name}.safetensors") for name in names}
-        for part, names in (("modalities", layouts), ("references", referenced))
+    path = folder / "model.json"
+    description = read_stored_json(
+        path, FORMAT_VERSION, what="part of a model folder", remedy=_REMEDY
     )
-    fusion = ArrayBundle.load(folder / "fusion.safetensors")
-    card = (folder / _CARD).read_text(encoding="utf-8") if (folder / _CARD).is_file() else ""
-    return FusedModel(study, layouts, modalities, fusion, calibration, references, card)
+    card = (folder / _CARD).read_text("utf-8", "replace") if (folder / _CARD).is_file() else ""
+    try:
+        study = parse_settings(Study, description["study"], origin=path)
+        held = [name for name in study.modalities if name in description["layouts"]]
+        layouts = {name: FeatureSchema(**description["layouts"][name]) for name in held}
+        names = ["calibration", "fusion", *(f"modalities/{name}" for name in held)]
+        names += [f"references/{name}" for name in held if name in description["references"]]
+        return FusedModel.from_parts(study, layouts, load_bundles(folder, names, description), card)
+    except KeyError, TypeError, ValueError:
+        raise MmsubError(f"{path} is damaged. {_REMEDY}") from None

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import read_stored_json, replacing, write_json
-from mmsub.federation.bundle import ArrayBundle
+from mmsub._util.files import replacing
+from mmsub._util.stored import read_stored_json, stored_json
 from mmsub.learning.base import Trained
 from mmsub.learning.training import FeatureSchema
 from mmsub.study import Study
-from mmsub.trained.model_folder import load_model
+from mmsub.trained.model_folder import load_bundles, load_model, save_bundles
 
 FORMAT_VERSION = 1
 
@@ -24,18 +24,15 @@ class Earlier:
 
 
 def save_state(folder: Path, study: Study, models: Mapping[str, Trained]) -> None:
-    with replacing(folder) as temporary:
-        temporary.mkdir()
-        cross_fitted = [name for name, model in models.items() if model.held_out is not model.final]
-        for name in cross_fitted:
-            models[name].held_out.save(temporary / f"{name}.safetensors")
+    held_out = {name: one.held_out for name, one in models.items() if one.held_out is not one.final}
+    with replacing(folder, durably=True) as temporary:
         state = {
-            "format_version": FORMAT_VERSION,
             "seed": study.seed,
-            "cross_fitted": cross_fitted,
+            "cross_fitted": list(held_out),
             "summaries": {name: model.summary for name, model in models.items()},
+            "files": save_bundles(temporary, held_out),
         }
-        write_json(temporary / "state.json", state)
+        (temporary / "state.json").write_bytes(stored_json(state, FORMAT_VERSION))
 
 
 def load_earlier(run: Path, study: Study) -> Earlier:
@@ -43,6 +40,7 @@ def load_earlier(run: Path, study: Study) -> Earlier:
     if run.name == "model" and not (run / "state").exists():
         run = run.parent
     state = read_stored_json(run / "state" / "state.json", FORMAT_VERSION, what="a run's state")
+    held_out = load_bundles(run / "state", state["cross_fitted"], state)
     model = load_model(run / "model")
     before = model.study.model_copy(update={"seed": state["seed"]})
     for key in ("classes", "seed", "inner_folds", "privacy"):
@@ -53,13 +51,7 @@ def load_earlier(run: Path, study: Study) -> Earlier:
             )
     incidental = {"optional", "budget_weight"}
     models = {
-        name: Trained(
-            final,
-            ArrayBundle.load(run / "state" / f"{name}.safetensors")
-            if name in state["cross_fitted"]
-            else final,
-            state["summaries"][name],
-        )
+        name: Trained(final, held_out.get(name, final), state["summaries"][name])
         for name, final in model.modalities.items()
         if name in study.modalities
         and study.modalities[name].model_dump(exclude=incidental)

@@ -106,12 +106,12 @@ class Federation:
         self.agreement = agreement
         self.roster = Roster(agreement, sites)
         self.round_trips = 0
+        self.rounds = 0
         self.bytes_sent: Counter[str] = Counter()
         self.nodes: dict[str, int] = {}
         self._grid = grid
         self._on_round = on_round
         self._on_wait = on_wait
-        self._number = 0
         self._site_of = {node: site for site, node in (nodes or {}).items()}
         self._held: Mapping[str, Collection[str]] = {}
         self._losses: Counter[str] = Counter()
@@ -150,7 +150,7 @@ class Federation:
             questions,
             agreement=self.agreement.fingerprint,
             roster=self.roster,
-            number=self._number,
+            number=self.rounds,
             stage=stage,
         )
         # Each answer is added as it comes, so that memory does not grow with the number of sites.
@@ -163,7 +163,7 @@ class Federation:
         for site, answers in self._replies(stage, round_, sizes):
             for total, answer in zip(due[site], answers, strict=True):
                 total += np.frombuffer(answer, np.uint64)
-        self._number += 1
+        self.rounds += 1
         self.round_trips += 1
         self._on_round(stage)
         try:
@@ -193,7 +193,7 @@ class Federation:
         awaited, exchange = set(self.roster.cards), Exchange(self._grid)
         exchange.send({self.nodes[site]: content_for(site) for site in self.roster.cards})
         while awaited:
-            for node, reply in exchange.poll(lambda: self._on_wait(stage, self._number, awaited)):
+            for node, reply in exchange.poll(lambda: self._on_wait(stage, self.rounds, awaited)):
                 site = self._site_of[node]
                 if reply.has_error() and reply.error.code == Code.MISSING_BUNDLE and site in held:
                     del held[site]

@@ -17,6 +17,7 @@ class Register(Document):
     """`revoked` holds the node keys that can never be enrolled again."""
 
     what = "a coordinator's file: check --folder, or run `mmsub server init`"
+    if_damaged = "Restore it from a backup."
 
     certificate: Path
     key: Path

@@ -15,16 +15,19 @@ from flwr.serverapp import Grid
 from pydantic import ConfigDict, PrivateAttr
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import check_outputs
+from mmsub._util.files import check_outputs, sync
 from mmsub._util.progress import log, progress
 from mmsub.deployment.documents import Document, results_folder, split_address
+from mmsub.deployment.farewell import Farewell
 from mmsub.deployment.protocol import FAREWELL
 from mmsub.deployment.status import StatusWriter, running
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
+from mmsub.federation.refusal import Code
 from mmsub.jobs.train import Train
 from mmsub.jobs.train.checks import held_modalities
 from mmsub.jobs.train.stages import OUTPUTS, check_reuse, write_results
 from mmsub.settings import unknown_name
+from mmsub.trained.model_folder import load_model
 from mmsub.trained.run_state import Earlier, load_earlier
 from mmsub_server.certificates import check_certificate
 from mmsub_server.federation import Exchange, Federation, content_of
@@ -34,6 +37,7 @@ from mmsub_server.superlink.grid import LinkGrid
 _FIRST_REMINDER_SECONDS = 5
 _LONGEST_SILENCE_SECONDS = 600
 _FAREWELL_SECONDS = 30
+_SLOWEST_BYTES_PER_SECOND = 100_000
 
 
 class Milestones(Document):
@@ -42,16 +46,19 @@ class Milestones(Document):
     Attributes:
         sites: Those that answered the roll call, and so may have contributed.
         out: Set before the results are written, so that a restart may replace half-written ones.
-        released: The sites that have heard that the run is over.
+        rounds: How many the finished training asked.
+        released: The sites that have confirmed that the model is on their disk.
     """
 
     model_config = ConfigDict(frozen=False)
     what = "the record of a run"
+    if_damaged = "Delete it, and run again: the sites keep their own record."
 
     agreement: str
     sites: tuple[str, ...] = ()
     out: Path | None = None
     written: bool = False
+    rounds: int = 0
     released: tuple[str, ...] = ()
     _path: Path = PrivateAttr()
 
@@ -125,6 +132,7 @@ def launch(
     *,
     without: Collection[str] = (),
     start_from: Path | str | None = None,
+    deliver: Collection[str] = (),
     overwrite: bool = False,
     listen: str | None = None,
     open_grid: Callable[..., AbstractContextManager[Grid]] = open_link,
@@ -134,15 +142,22 @@ def launch(
     Args:
         without: Sites of the agreement to go on without.
         start_from: An earlier run, whose models the agreement reuses.
+        deliver: Sites to send the model of a finished training to again.
         listen: The `host:port` to listen on, where a router forwards the invitation's address.
         open_grid: Takes `open_link`'s place inside Flower's own runtime.
     """
     agreement, wanted = coordinator.agreement, out and Path(out).absolute()
     with running(coordinator.folder, agreement.fingerprint) as board:
         reached = Milestones.of(coordinator.folder, agreement)
+        _recall(deliver, reached)
         if reached.written and reached.out:
             log.info("This training is done. `mmsub server propose --again` offers another.")
             out, due = reached.out, set(reached.sites) - set(reached.released)
+            if not (out / "model").is_dir():
+                raise MmsubError(
+                    f"The results were written to {out}, but are not there now. Move them back."
+                )
+            load_model(out / "model")
             cards = {name: card for name, card in coordinator.register.sites.items() if name in due}
         else:
             out = wanted or results_folder(coordinator.folder, agreement).absolute()
@@ -160,12 +175,8 @@ def launch(
                         Federation, grid, agreement, sites=cards, nodes=nodes, on_wait=watch
                     )
                     nodes = _train(federation, earlier, out, reached)
-                _release(Exchange(grid, f"query.{FAREWELL}"), nodes, watch, reached)
+                _release(Exchange(grid, f"query.{FAREWELL}"), nodes, watch, out, reached)
         board.post(stage="finished", round=None, awaited=[], note=f"The results are in {out}.")
-    if not (out / "model").is_dir():
-        raise MmsubError(
-            f"The results were written to {out}, but are not there now. Move them back."
-        )
     if wanted and wanted != out:
         raise MmsubError(f"The results are in {out} already. Copy them from there.")
     return out
@@ -186,7 +197,8 @@ def _train(
         outcome = Train(earlier).run(federation)
     reached.note(out=out)
     write_results(outcome, out)
-    reached.note(written=True)
+    sync(*(out / name for name in OUTPUTS), out)
+    reached.note(written=True, rounds=federation.rounds)
     return {site: federation.nodes[site] for site in reached.sites}
 
 
@@ -209,19 +221,37 @@ def _taking_part(
     return roster.cards
 
 
+def _recall(sites: Collection[str], reached: Milestones) -> None:
+    for name in sites:
+        if not reached.written:
+            raise MmsubError("There is no model to deliver yet. Run without --deliver.")
+        if name not in reached.sites:
+            raise MmsubError(f"--deliver: {unknown_name('site', name, list(reached.sites))}")
+    if sites:
+        reached.note(released=tuple(name for name in reached.released if name not in sites))
+
+
 def _release(
-    exchange: Exchange, nodes: Mapping[str, int], watch: Watch, reached: Milestones
+    exchange: Exchange, nodes: Mapping[str, int], watch: Watch, out: Path, reached: Milestones
 ) -> None:
     """Until it hears this, a site stays up, in case its answers are asked for again."""
-    site_of = {node: site for site, node in nodes.items()}
-    exchange.send(dict.fromkeys(site_of, content_of([reached.agreement.encode()])))
-    deadline = time.monotonic() + _FAREWELL_SECONDS
-    while site_of and time.monotonic() < deadline:
-        for node, _ in exchange.poll(lambda: watch(FAREWELL, None, site_of.values())):
-            reached.note(released=(*reached.released, site_of.pop(node)))
+    model, site_of = load_model(out / "model"), {node: site for site, node in nodes.items()}
+    farewell = Farewell.of(reached.agreement, reached.sites, reached.rounds, model)
+    exchange.send(dict.fromkeys(site_of, content_of(farewell.frames())))
+    deadline, sent_to = time.monotonic() + _FAREWELL_SECONDS, set()
+    while exchange.awaited and time.monotonic() < deadline:
+        for node, reply in exchange.poll(lambda: watch(FAREWELL, None, site_of.values())):
+            if not reply.has_error():
+                reached.note(released=(*reached.released, site_of.pop(node)))
+            elif reply.error.code == Code.MISSING_BUNDLE and node not in sent_to:
+                log.info("Sending the model to %s again.", site_of[node])
+                frames = farewell.frames(model)
+                exchange.send({node: content_of(frames)})
+                sent_to.add(node)
+                deadline += _FAREWELL_SECONDS + sum(map(len, frames)) / _SLOWEST_BYTES_PER_SECOND
     if site_of:
         log.warning(
-            "The model is trained, but these sites have not heard that the run is over: %s. If "
+            "The model is trained, but these sites have not confirmed that they have it: %s. If "
             "their nodes are still waiting, run this command again.",
             ", ".join(site_of.values()),
         )

@@ -6,15 +6,12 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as ProtoMessage
-from flwr.serverapp import Grid
-from flwr.supercore.run import Run
 
-from mmsub_server.flower_internals import assume_server_identity, empty_run, give_id, with_content
-
-RUN_ID = 1
+from mmsub_server.base_grid import RUN_ID, BaseGrid
+from mmsub_server.flower_internals import give_id, with_content
 
 
-class LocalGrid(Grid):
+class LocalGrid(BaseGrid):
     """Runs each node's ClientApp when its reply is pulled, so one reply is in memory at a time.
 
     Args:
@@ -24,29 +21,11 @@ class LocalGrid(Grid):
     def __init__(
         self, apps: Mapping[int, ClientApp], *, wiretap: Callable[[bytes], None] | None = None
     ) -> None:
-        assume_server_identity(RUN_ID)
+        super().__init__()
         self._apps = apps
         self._contexts = {node: Context(RUN_ID, node, {}, RecordDict(), {}) for node in apps}
         self._wiretap = wiretap
-        self._run = empty_run(RUN_ID)
         self._waiting: dict[str, Message] = {}
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._apps)
@@ -69,11 +48,6 @@ class LocalGrid(Grid):
             message = self._waiting.pop(message_id)
             node = message.metadata.dst_node_id
             yield self._carry(self._apps[node](message, self._contexts[node]))
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
 
     def _carry(self, message: Message) -> Message:
         serialised = message_to_proto(message).SerializeToString()

@@ -74,7 +74,9 @@ def approve(
 def run(folder: Folder = FOLDER) -> None:
     """Answer the coordinator until the study is over. After a crash, the same command resumes."""
     results = _hospital(folder).run()
-    typer.echo(f"Model: {results / 'model'}\nReport: {results / 'report.html'}")
+    typer.echo(f"Model: {results / 'model'}")
+    if (results / "report.html").exists():
+        typer.echo(f"Report: {results / 'report.html'}")
 
 
 @client.command()
@@ -96,6 +98,21 @@ def doctor(folder: Folder = FOLDER) -> None:
 def audit(folder: Folder = FOLDER) -> None:
     """Verify the audit log, and print all that has left this site."""
     typer.echo(_hospital(folder).audit())
+
+
+@client.command()
+def recover(
+    officer: Annotated[str, typer.Option(help="Who decides this, for the audit log.")],
+    reason: Annotated[str, typer.Option(help="What happened, for the audit log.")],
+    spent: Annotated[
+        float | None,
+        typer.Option(help="The epsilon of all studies, if the ledger shows too little."),
+    ] = None,
+    folder: Folder = FOLDER,
+) -> None:
+    """Go on after the ledger or the audit log was lost, damaged or restored from a backup."""
+    epsilon = _hospital(folder).recover(officer=officer, reason=reason, spent=spent)
+    typer.echo(f"Recovered, and recorded in the audit log. Epsilon {epsilon:.3f} counts as spent.")
 
 
 def _hospital(folder: Path) -> Hospital:

@@ -13,19 +13,21 @@ from mmsub._util.files import check_format_version
 from mmsub_client.gate.ledger import Ledger
 
 FORMAT_VERSION = 1
+REMEDY = "Tell your security officer, who can run `mmsub client recover`."
 
 
-def append(path: Path, event: dict[str, Any], *, previous: str) -> str:
-    """Write a line durably, and return its hash."""
+def append(path: Path, event: dict[str, Any], ledger: Ledger) -> None:
+    """Write a line durably, and make it the end that `ledger` pins."""
     time = datetime.now(UTC).isoformat(timespec="seconds")
-    entry = {"format_version": FORMAT_VERSION, "time": time, **event, "previous": previous}
+    entry = {"format_version": FORMAT_VERSION, "time": time, **event, "previous": ledger.audit_hash}
     line = json.dumps(entry).encode() + b"\n"
     path.touch(0o600)
     with path.open("ab") as file:
         file.write(line)
         file.flush()
         os.fsync(file.fileno())
-    return hashlib.sha256(line).hexdigest()
+    ledger.audit_lines += 1
+    ledger.audit_hash = hashlib.sha256(line).hexdigest()
 
 
 def verified_lines(path: Path, ledger: Ledger) -> list[bytes]:
@@ -59,7 +61,4 @@ def entries(lines: list[bytes], path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _tampered(path: Path, evidence: str) -> MmsubError:
-    return MmsubError(
-        f"The audit log {path} was changed: {evidence}. Tell your security officer, and restore "
-        "the log and the ledger from a backup."
-    )
+    return MmsubError(f"The audit log {path} was changed: {evidence}. {REMEDY}")

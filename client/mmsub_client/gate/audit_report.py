@@ -20,7 +20,8 @@ def audit_report(folder: Path) -> str:
     entries = audit.entries(lines, folder / AUDIT_FILE)
     for agreement, group in groupby(entries, key=lambda entry: entry["agreement"]):
         of_study = list(group)
-        report += [f"Study {of_study[0]['study']!r}, approved as {agreement}"]
+        study = f"Study {of_study[0].get('study')!r}, approved as {agreement}"
+        report += [study if agreement else "Recovery"]
         report += [f"  {entry['time']}  {_describe(entry)}" for entry in of_study]
     return "\n".join([*report, "", *_summary(ledger)])
 
@@ -28,6 +29,14 @@ def audit_report(folder: Path) -> str:
 def _describe(entry: dict[str, Any]) -> str:
     if entry["event"] == "refusal":
         return f"refused, and sent only this: {entry['text']}"
+    if entry["event"] == "gap":
+        return "the coordinator knew of rounds that the ledger lacked, so the study counts in full"
+    if entry["event"] == "recovery":
+        return (
+            f"{entry['officer']!r} set the spent epsilon at {entry['epsilon']:.3f}, because "
+            f"{entry['reason']!r}. Found: {entry['found'] or 'no fault in the files.'} "
+            f"The earlier files are in {entry['kept_in']}."
+        )
     questions = "; ".join(
         f"{question['kind']} of {', '.join(question['modalities']) or 'all patients'} "
         f"({sum(map(math.prod, question['shapes'].values())):,} numbers, "

@@ -1,4 +1,4 @@
-"""The one way out of a site: policy and plan, then clipping and noise, masks, and the logbook."""
+"""The one way out of a site: policy and plan, then clipping and noise, masks, and the ledger."""
 
 import hashlib
 from collections.abc import Sequence
@@ -73,14 +73,14 @@ class Gate:
 
         run = self._run_for(header)
         questions = self._inbox.open(header, frames, self._plan, run)
-        reply = self.store.stored(run, header.number)
         replayed = header.number < run.rounds
-        if (reply[0] != envelope) if reply else replayed:
+        if replayed and not self.store.was_asked(run, header.number, envelope):
             raise Refusal(Code.ALREADY_ANSWERED)
 
         charged = run if replayed else self._charged(run, header, questions)
         for admitted in questions:
             admitted.question.keep(self.site.without_patients)
+        reply = self.store.stored(run, header.number) if replayed else None
         if reply is None:
             reply = [envelope, *self._answers(questions, digest)]
             self.store.store(run, header.number, reply)
@@ -134,9 +134,11 @@ class Gate:
             releases = [q.noise for q, *_ in questions if isinstance(q, PatientSum) and q.noise]
             spending = run.spending_with(releases)
             check_spending(spending, self._plan)
+            epsilon = epsilon_charged(spending, planned=privacy.epsilon, delta=privacy.delta)
             changes |= {
                 "spending": list(spending.items()),
-                "epsilon": epsilon_charged(spending, planned=privacy.epsilon, delta=privacy.delta),
+                # A run with a gap in its record is charged in full already.
+                "epsilon": max(epsilon, run.epsilon or 0),
                 "delta": privacy.delta,
             }
         return run.model_copy(update=changes)

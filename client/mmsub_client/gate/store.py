@@ -1,18 +1,25 @@
-"""Where the gate writes down each answer, before the answer leaves."""
+"""Where the gate writes down each answer, before the answer leaves.
 
-import fcntl
+The ledger has a copy outside its folder, so that deleting the folder, or restoring it alone, shows.
+"""
+
 import hashlib
 import io
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import read_stored_json, write_durably
+from mmsub._util.files import sync, write_durably
+from mmsub._util.progress import log
+from mmsub._util.stored import read_stored_json, stored_json
+from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.wire import Frames
 from mmsub.settings import parse_settings
 from mmsub_client.gate import audit
@@ -24,17 +31,26 @@ LEDGER_FILE = "ledger.json"
 AUDIT_FILE = "audit.jsonl"
 
 
+class StoreError(MmsubError):
+    """The disk failed. Nothing more may leave until the store is opened again."""
+
+
 class SiteStore:
     """A throwaway ledger for a simulated site. It keeps no answers, so it replays none."""
 
     def __init__(self) -> None:
         self.ledger = Ledger()
 
+    def was_asked(self, run: Run, number: int, envelope: bytes) -> bool:
+        """Whether this round was answered with this header, and so was the same question."""
+        return False
+
     def stored(self, run: Run, number: int) -> Frames | None:
+        """The reply that was sent, unless it is lost or damaged."""
         return None
 
     def store(self, run: Run, number: int, reply: Frames) -> None:
-        pass
+        """Refuses a reply that differs from one that was sent, since both have the same mask."""
 
     def record(self, describe: Describe) -> None:
         """Log what is about to leave, and save the ledger as it now stands."""
@@ -45,60 +61,144 @@ class DiskStore(SiteStore):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._failure: StoreError | None = None
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        self._lock = (folder / "ledger.lock").open("w")
+        sync(folder.parent)
+        self._lock = FileLock(folder / "ledger.lock", blocking=False, thread_local=False)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
+            self._lock.acquire()
+        except Timeout:
             raise MmsubError(f"Another mmsub process is using {folder}. Stop it first.") from None
-        self.ledger = read_ledger(folder)
-        lines = audit.verified_lines(folder / AUDIT_FILE, self.ledger)
-        if (folder / AUDIT_FILE).exists():
-            os.truncate(folder / AUDIT_FILE, sum(map(len, lines)))
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        self.ledger, path = read_ledger(self._folder), self._folder / AUDIT_FILE
+        lines = audit.verified_lines(path, self.ledger)
+        if path.exists():
+            os.truncate(path, sum(map(len, lines)))
         if len(lines) > self.ledger.audit_lines:
-            self._save_ledger(hashlib.sha256(lines[-1]).hexdigest())
+            self.ledger.audit_lines += 1
+            self.ledger.audit_hash = hashlib.sha256(lines[-1]).hexdigest()
+        if lines:
+            # The copy may be missing, or a line behind.
+            save_ledger(self._folder, self.ledger)
 
     def close(self) -> None:
-        self._lock.close()
+        self._lock.release()
+
+    def was_asked(self, run: Run, number: int, envelope: bytes) -> bool:
+        sent = self._sent(run, number)
+        return sent is not None and sent[0] == _digest(envelope)
 
     def stored(self, run: Run, number: int) -> Frames | None:
-        path = self._answer_path(run, number)
-        if not path.exists():
+        if not (sent := self._sent(run, number)):
             return None
-        with path.open("rb") as file:
-            return [file.read(size) for size in np.load(file)]
+        path = self._answer_path(run, number)
+        with suppress(OSError):
+            if _digest(content := path.read_bytes()) == sent[1]:
+                file = io.BytesIO(content)
+                return [file.read(size) for size in np.load(file)]
+        log.warning("The stored answer %s is lost or damaged, so it is computed again.", path)
+        return None
 
     def store(self, run: Run, number: int, reply: Frames) -> None:
         sizes = io.BytesIO()
         np.save(sizes, [len(frame) for frame in reply])
-        write_durably(self._answer_path(run, number), b"".join([sizes.getvalue(), *reply]))
+        content = b"".join([sizes.getvalue(), *reply])
+        digests, path = (_digest(reply[0]), _digest(content)), self._answer_path(run, number)
+        if self._sent(run, number) not in (None, digests):
+            raise Refusal(
+                Code.ALREADY_ANSWERED,
+                f"The stored answer {path} is lost or damaged, and does not come out the same "
+                "again. Restore it from a backup, or ask for a new agreement.",
+            )
+        with self._writing():
+            if _name_of(run) not in self.ledger.sent:
+                # Going on without a site ends the run that had it.
+                self.forget(run.agreement)
+            write_durably(path, content)
+        self.ledger.sent.setdefault(_name_of(run), {})[number] = digests
+
+    def forget(self, agreement: str) -> None:
+        """The ledger still counts those rounds, so they are refused and never answered anew."""
+        prefix = agreement[:32]
+        self.ledger.sent = {k: v for k, v in self.ledger.sent.items() if not k.startswith(prefix)}
+        for answers in self._folder.glob(f"answers/{prefix}-*"):
+            shutil.rmtree(answers)
 
     def record(self, describe: Describe) -> None:
-        path = self._folder / AUDIT_FILE
-        self._save_ledger(audit.append(path, describe(), previous=self.ledger.audit_hash))
+        with self._writing():
+            audit.append(self._folder / AUDIT_FILE, describe(), self.ledger)
+            save_ledger(self._folder, self.ledger)
 
-    def _save_ledger(self, audit_hash: str) -> None:
-        self.ledger.audit_lines += 1
-        self.ledger.audit_hash = audit_hash
-        write_durably(self._folder / LEDGER_FILE, self.ledger.model_dump_json(indent=1).encode())
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failed write, the files may not be what this process believes."""
+        if not self._failure:
+            try:
+                yield
+                return
+            except OSError as error:
+                self._failure = StoreError(
+                    f"Cannot write in {self._folder}: {error.strerror}. The answer was not sent. "
+                    "Free some space or mend the disk, and start the node again."
+                )
+        raise self._failure
+
+    def _sent(self, run: Run, number: int) -> tuple[str, str] | None:
+        return self.ledger.sent.get(_name_of(run), {}).get(number)
 
     def _answer_path(self, run: Run, number: int) -> Path:
-        sites = hashlib.sha256(repr(run.sites).encode()).hexdigest()
-        name = f"{run.agreement[:32]}-{sites[:32]}"
-        return self._folder / "answers" / name / f"{number}.v{FORMAT_VERSION}"
+        return self._folder / "answers" / _name_of(run) / f"{number}.v{FORMAT_VERSION}"
 
 
-def forget_answers(folder: Path, agreement: str) -> None:
-    """The ledger still counts those rounds, so they are refused and never answered anew."""
-    for answers in (folder / "answers").glob(f"{agreement[:32]}-*"):
-        shutil.rmtree(answers)
+def drop_other_answers(folder: Path, agreement: str) -> None:
+    """Only the approved agreement can resume. Approved again, another's are computed again."""
+    for answers in folder.glob("answers/*"):
+        if not answers.name.startswith(agreement[:32]):
+            shutil.rmtree(answers)
+
+
+def ledger_files(folder: Path) -> tuple[Path, Path]:
+    """The ledger and its copy, in the order in which they are written."""
+    return folder / LEDGER_FILE, folder.with_name(f"copy-of-{folder.name}-{LEDGER_FILE}")
+
+
+def save_ledger(folder: Path, ledger: Ledger) -> None:
+    ledger.saves += 1
+    content = stored_json(ledger.model_dump(mode="json"), FORMAT_VERSION)
+    for path in ledger_files(folder):
+        write_durably(path, content)
+
+
+def load_ledger_file(path: Path) -> Ledger:
+    values = read_stored_json(path, FORMAT_VERSION, what="a ledger", remedy=audit.REMEDY)
+    return parse_settings(Ledger, values, origin=path)
 
 
 def read_ledger(folder: Path) -> Ledger:
-    path = folder / LEDGER_FILE
-    if not path.exists():
+    """Raises if the ledger is damaged, or if anything at the site shows that it is lost or old."""
+    path, copy = ledger_files(folder)
+    # The copy first, so that a running node's next answer cannot make the ledger look old.
+    saves = load_ledger_file(copy).saves if copy.exists() else 0
+    # Release 0.1.0 kept no copy, so its finished runs are the evidence.
+    if not path.exists() and not saves and not any(folder.parent.glob("finished/*")):
         return Ledger()
-    return parse_settings(
-        Ledger, read_stored_json(path, FORMAT_VERSION, what="a site's folder"), origin=path
-    )
+    if not path.exists() or (ledger := load_ledger_file(path)).saves < saves:
+        raise MmsubError(
+            f"This site has answered more than {path} shows: the ledger is old or was removed. "
+            f"{audit.REMEDY}"
+        )
+    return ledger
+
+
+def _name_of(run: Run) -> str:
+    return f"{run.agreement[:32]}-{_digest(repr(run.sites).encode())}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

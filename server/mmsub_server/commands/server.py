@@ -117,6 +117,10 @@ def run(
         Path | None,
         typer.Option("--from", help="The earlier run that `propose --from` named."),
     ] = None,
+    deliver: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SITE", help="Send it the finished model again. Can be repeated."),
+    ] = None,
     listen: Annotated[
         str | None, typer.Option(help="HOST:PORT. By default, the address's port on any host.")
     ] = None,
@@ -126,7 +130,12 @@ def run(
     from mmsub_server.coordinator import Coordinator
 
     results = Coordinator(folder).run(
-        out, without=without or (), start_from=start_from, listen=listen, overwrite=overwrite
+        out,
+        without=without or (),
+        start_from=start_from,
+        deliver=deliver or (),
+        listen=listen,
+        overwrite=overwrite,
     )
     typer.echo(f"Model: {results / 'model'}\nReport: {results / 'report.html'}")
 

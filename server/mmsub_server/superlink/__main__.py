@@ -3,6 +3,7 @@
 import asyncio
 import os
 import queue
+import resource
 import socket
 import sys
 import threading
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from mmsub.deployment.protocol import HOLD_SECONDS, split
+from mmsub_server.superlink.connections import Connections
 from mmsub_server.superlink.pipe import Order, Receipt, Setup
 
 
@@ -52,10 +54,28 @@ def _serve(listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[b
             # Without this thread the run would hang, and the coordinator restarts a dead process.
             server.should_exit = server.force_exit = True
 
+    def protocol() -> Any:
+        make: Any = config.http_protocol_class
+        return make(config=config, server_state=server.server_state, app_state={})
+
+    async def serve() -> None:
+        assert config.ssl
+        async with asyncio.TaskGroup() as tasks:
+            accepting = tasks.create_task(connections.accept(listener, protocol, config.ssl))
+            await server.serve(sockets=[])
+            accepting.cancel()
+
+    # The usual 1,024 open files are too few for the largest study.
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     setup = Setup.model_validate_json(inbox.get())
     keys: list[Any] = [load_ssh_public_key(key.encode()) for key in setup.node_keys]
     sender = ThreadPoolExecutor(1)
-    proxy = FleetProxy(keys, lambda receipt, reply: sender.submit(send, receipt, reply))
+    connections = Connections(len(keys))
+    proxy = FleetProxy(
+        keys, connections, lambda receipt, reply: sender.submit(send, receipt, reply)
+    )
     config = uvicorn.Config(
         proxy,
         ssl_certfile=setup.certificate,
@@ -73,7 +93,7 @@ def _serve(listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[b
     loop = (config.get_loop_factory() or asyncio.new_event_loop)()
     send(Receipt(), b"")
     threading.Thread(target=take_orders, daemon=True).start()
-    loop.run_until_complete(server.serve([listener]))
+    loop.run_until_complete(serve())
 
 
 if __name__ == "__main__":

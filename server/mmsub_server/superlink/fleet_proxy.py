@@ -21,12 +21,15 @@ from starlette.types import Receive, Scope, Send
 from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_REQUEST_BYTES
 from mmsub_server import flower_internals
 from mmsub_server.flower_internals import KEY_HEADER, Pushed
+from mmsub_server.superlink.connections import Connections
 from mmsub_server.superlink.pipe import Order, Receipt
 
 _PUBLISHED = {
     f"/v1/fleet/{call}"
     for call in ("activate-node", "pull-messages", "pull-object", "push-messages", "push-object")
 }
+# An enrolled key is public, so naming one must not be enough to fill the memory.
+_MOST_BYTES_BEFORE_SIGN_IN = 1 << 18
 
 
 @dataclass
@@ -44,8 +47,12 @@ class FleetProxy:
     """The ASGI app on the published port. `deliver` takes each whole reply to the coordinator."""
 
     def __init__(
-        self, keys: Sequence[EllipticCurvePublicKey], deliver: Callable[[Receipt, bytes], object]
+        self,
+        keys: Sequence[EllipticCurvePublicKey],
+        connections: Connections,
+        deliver: Callable[[Receipt, bytes], object],
     ) -> None:
+        self._connections = connections
         self._deliver = deliver
         self._link = flower_internals.SuperLink(keys, self._attend)
         self._boxes = [_Mailbox(node) for node in self._link.nodes]
@@ -63,6 +70,10 @@ class FleetProxy:
             status, text = 411, "A request must state its length."
         elif int(length) > MAX_REQUEST_BYTES:
             status, text = 413, f"A request may have at most {MAX_REQUEST_BYTES} bytes."
+        elif int(length) > _MOST_BYTES_BEFORE_SIGN_IN and not self._connections.signed_in(
+            scope["client"]
+        ):
+            status, text = 401, "Sign in on this connection first."
         else:
             return await self._pass_on(scope, receive, send)
         await PlainTextResponse(text, status, {"connection": "close"})(scope, receive, send)
@@ -91,6 +102,7 @@ class FleetProxy:
 
     async def _attend(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         box = self._box_of[request.headers[KEY_HEADER]]
+        self._connections.sign_in(request.scope["client"], box.node)
         call = request.scope["path"].rpartition("/")[2]
         if call == "pull-messages":
             with suppress(TimeoutError):
@@ -103,7 +115,10 @@ class FleetProxy:
             elif call == "push-messages":
                 self._admit(box, flower_internals.read_push(request.state.protobuf_request))
             response = await call_next(request)
-            if call.startswith("push"):
+            if call == "push-object" and box.message and not self._link.has_reply(box.message):
+                # Flower drops a reply whose next chunk is three minutes late.
+                self._offer_afresh(box)
+            elif call.startswith("push"):
                 self._collect(box)
             return response
 

@@ -1,45 +1,41 @@
 """A Flower Grid on a SuperLink that it starts, and restarts whenever that dies."""
 
-import math
 import multiprocessing
 import os
 import socket
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from flwr.app import Error, Message, RecordDict
-from flwr.serverapp import Grid
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.federation.agreement import SiteCard
 from mmsub_server import flower_internals
+from mmsub_server.base_grid import BaseGrid
 from mmsub_server.federation import OVERSIZED, allowed_reply_bytes
 from mmsub_server.superlink.pipe import Order, Receipt, Setup
 
-RUN_ID = 1
 _FIRST_NODE = 100
 _MOST_FAILED_STARTS = 3
 _WAIT_SECONDS = 1.0
+_BACKLOG = 2048
 
 
-class LinkGrid(Grid):
+class LinkGrid(BaseGrid):
     """Only the holders of the keys on `cards` can connect, each as its node in `nodes`."""
 
     def __init__(
         self, listen: tuple[str, int], cards: Mapping[str, SiteCard], certificate: Path, key: Path
     ) -> None:
-        flower_internals.assume_server_identity(RUN_ID)
+        super().__init__()
         self.nodes = {name: node for node, name in enumerate(cards, start=_FIRST_NODE)}
         node_keys = [card.node_key for card in cards.values()]
         self._setup = Setup(certificate=certificate, key=key, node_keys=node_keys)
-        self._run = flower_internals.empty_run(RUN_ID)
         self._unanswered: dict[str, Message] = {}
         self._failed_starts = 0
         # It stays open here, so that nodes queue up while the SuperLink restarts.
@@ -49,18 +45,6 @@ class LinkGrid(Grid):
     def close(self) -> None:
         self._stop()
         self._listener.close()
-
-    def set_run(self, run: Any) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Any:
-        return self._run
-
-    def create_message(
-        self, content: RecordDict, message_type: str, dst_node_id: int, *unused: Any, **more: Any
-    ) -> Message:
-        return Message(content, dst_node_id, message_type)
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes.values())
@@ -92,17 +76,6 @@ class LinkGrid(Grid):
                     body = flower_internals.reply_from_bytes(serialised)
                 del serialised
                 yield Message(body, reply_to=question)
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        awaited, replies = set(self.push_messages(messages)), []
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while awaited and time.monotonic() < deadline:
-            for reply in self.pull_messages(awaited):
-                awaited.remove(reply.metadata.reply_to_message_id)
-                replies.append(reply)
-        return replies
 
     def _order(self, messages: Mapping[str, Message]) -> None:
         """Content that goes to many nodes crosses the pipe once."""
@@ -158,7 +131,9 @@ def _listen(host: str, port: int) -> socket.socket:
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
+        )
     except OSError as error:
         raise MmsubError(
             f"Cannot listen on port {port}: {error.strerror}. Stop what is using it, or give "
