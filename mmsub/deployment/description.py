@@ -4,17 +4,17 @@ import hashlib
 import textwrap
 
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
-from mmsub.jobs.train.plan import most_rounds
+from mmsub.jobs.base import Plan
 
 
 def describe(agreement: Agreement, site: str) -> str:
     """What leaves `site` under the agreement, what protects it, and who else takes part."""
-    study = agreement.study
+    plan = Plan(agreement)
     sections = {
-        "The study": [f"{study.name} trains a model to tell {', '.join(study.classes)} apart."],
+        "The study": [plan.job.purpose(agreement.study), *_reuse(agreement)],
         "The sites": [_site(name, card, name == site) for name, card in agreement.sites.items()],
         "The data that it uses here": _data(agreement, site),
-        "What leaves this site": _releases(agreement, site),
+        "What leaves this site": _releases(plan, site),
         "What protects it": _protection(agreement, site),
     }
     lines = []
@@ -34,6 +34,14 @@ def _bullet(text: str) -> str:
     return textwrap.fill(shown, 96, initial_indent="  - ", subsequent_indent="    ")
 
 
+def _reuse(agreement: Agreement) -> list[str]:
+    return [
+        f"It takes a finished {name} model as it is (digest {digest[:24]}). What that model's own "
+        "training revealed comes on top of what this run does."
+        for name, digest in agreement.reused.items()
+    ]
+
+
 def _site(name: str, card: SiteCard, own: bool) -> str:
     held = ", ".join(card.modalities)
     return f"{name}{' (this site)' if own else ''}: holds {held}; keys {key_digest(card)}."
@@ -50,23 +58,35 @@ def _data(agreement: Agreement, site: str) -> list[str]:
                 f"model of the kind {modality.model.kind}. "
                 f"Sites that hold it: {len(roster.holders((name,)))}."
             )
+            if pretrained := getattr(modality.model, "pretrained", None):
+                points.append(
+                    f"The encoder {pretrained}, which this site downloads from the Hugging Face "
+                    "Hub unless its data file names a copy."
+                )
     return points
 
 
-def _releases(agreement: Agreement, site: str) -> list[str]:
-    card = agreement.sites[site]
+def _releases(plan: Plan, site: str) -> list[str]:
+    study, card = plan.agreement.study, plan.agreement.sites[site]
+    sums = (
+        "Exact sums over its patients, such as counts, sums and products of features, model "
+        "updates, and tallies of right and wrong predictions"
+    )
+    if study.privacy.epsilon is not None:
+        steps = sum(release.steps for release in plan.releases.values())
+        sums = f"At most {steps} noisy sums over its patients, whose noise this site sets itself"
     points = [
-        f"Sums over its patients, in at most {most_rounds(agreement.study)} rounds: counts, sums "
-        "and products of features, model updates, and tallies of right and wrong predictions.",
-        "No patient's ID, row or file name. An error leaves as a code and a fixed text.",
-        "The coordinator and every site get the trained model.",
+        f"{sums}, in at most {plan.most_rounds} rounds.",
+        "The number of its features and a hash of their settings. For a network also its size and "
+        "starting weights, and the settings and tokenizer of any pretrained encoder.",
+        "No patient's ID or file name. An error leaves as a code and a fixed text.",
     ]
-    if card.shares_own_metrics:
+    if card.shares_own_metrics and study.privacy.epsilon is None:
         points.append("The coordinator may see the model's accuracy at this site on its own.")
     if card.may_be_left_behind:
         points.append(
             "The others may go on without this site. The coordinator can then subtract two totals, "
-            "and see this site's own sums."
+            "and see this site's own sums, with any noise that the two have."
         )
     return points
 
@@ -76,8 +96,8 @@ def _protection(agreement: Agreement, site: str) -> list[str]:
     masks = "NO MASKS: the coordinator sees this site's own sums."
     if privacy.masks:
         masks = (
-            f"Masks: the coordinator sees only totals over {fewest} or more sites. Sites that side "
-            "with the coordinator can take their own sums out of a total."
+            f"Masks: the coordinator sees patients' data only in totals over {fewest} or more "
+            "sites. Sites that side with the coordinator can take their own sums out of a total."
         )
     if privacy.masks and fewest < 3:
         masks += (
@@ -90,10 +110,18 @@ def _protection(agreement: Agreement, site: str) -> list[str]:
     )
     if privacy.epsilon is not None:
         noise = (
-            f"Differential privacy: noise holds all that this training reveals about any one "
-            f"patient to epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, whatever the "
-            f"coordinator asks, and with up to {privacy.colluding_sites} of the other sites on its "
-            "side. That epsilon is taken from this site's budget for good."
+            "Differential privacy: whatever the coordinator asks, noise holds what this run's "
+            f"answers reveal about any one patient to epsilon {privacy.epsilon:g} and delta "
+            f"{privacy.delta:g}, with up to {privacy.colluding_sites} of the other sites on its "
+            "side. Up to that epsilon is taken from this site's budget for good."
         )
-    floor = f"No total that the study asks for covers fewer than {privacy.min_patients} patients."
-    return [masks, noise] if privacy.epsilon is not None else [masks, floor, noise]
+        limits = (
+            "The noise does not hide how long this site takes to answer, or that its data changed "
+            "in mid-run. A patient whom two sites hold is revealed by both."
+        )
+        return [masks, noise, limits]
+    floor = (
+        "If the coordinator follows the protocol, no total of features covers fewer than "
+        f"{privacy.min_patients} patients. Counts are exact, even small ones."
+    )
+    return [masks, floor, noise]

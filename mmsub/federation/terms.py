@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmsub._util.arrays import Array, Floats
+from mmsub._util.arrays import Array
 from mmsub.federation.agreement import Agreement
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.refusal import Code, Refusal
@@ -21,8 +21,8 @@ class Spec(NamedTuple):
     """An array of finite values from `low` to `high`. `kind` is NumPy's letter for its type."""
 
     shape: tuple[int, ...]
-    low: float | Floats = -math.inf
-    high: float | Floats = math.inf
+    low: float | Array = -math.inf
+    high: float | Array = math.inf
     kind: str = "f"
 
     def admits(self, array: Array) -> bool:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,6 +58,13 @@ def write_encoder(folder, architecture, positions=64):
     return encoder
 
 
+def with_encoder(synthetic, folder, **settings):
+    """The study, and a cohort whose data file names `folder` as its weights."""
+    study, cohort = synthetic("clinical", {"kind": "text", **settings})
+    inputs = replace(cohort.inputs["clinical"], weights=folder)
+    return study, replace(cohort, inputs={"clinical": inputs})
+
+
 def test_a_record_becomes_its_known_fields():
     record = {"age": 61.0, "er_status": "Positive", "rare": 3}
     assert record_text(record, ["er_status", "grade", "age"]) == "er status: Positive; age: 61"
@@ -68,14 +76,7 @@ def test_a_fine_tuned_encoder_predicts_without_the_pretrained_files(
 ):
     folder = tmp_path / "encoder"
     pretrained = write_encoder(folder, architecture)
-    model = {
-        "kind": "text",
-        "pretrained": str(folder),
-        "rounds": 8,
-        "patience": None,
-        "learning_rate": 0.01,
-    }
-    study, cohort = synthetic("clinical", model)
+    study, cohort = with_encoder(synthetic, folder, rounds=8, patience=None, learning_rate=0.01)
     run(study, cohort).model.save(tmp_path / "model")
     shutil.rmtree(folder)
 
@@ -98,7 +99,7 @@ def test_pickled_weights_are_not_loaded(synthetic, tmp_path, caplog):
     write_encoder(tmp_path, "bert")
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(MmsubError):
-        run(*synthetic("clinical", {"kind": "text", "pretrained": str(tmp_path)}))
+        run(*with_encoder(synthetic, tmp_path))
     assert "pickled weights are not loaded" in caplog.text
 
 
@@ -108,17 +109,26 @@ def test_code_that_a_config_names_is_not_run(synthetic, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["auto_map"] = {"AutoModel": "custom.Model", "AutoConfig": "custom.Config"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    outcome = run(
-        *synthetic("clinical", {"kind": "text", "pretrained": str(tmp_path), "rounds": 1})
-    )
+    outcome = run(*with_encoder(synthetic, tmp_path, rounds=1))
     assert len(outcome.models["clinical"].summary["curve"]) == 1
 
 
 def test_a_record_too_long_for_the_encoder_is_not_cut_silently(synthetic, tmp_path, caplog):
     write_encoder(tmp_path, "bert", positions=10)
     with pytest.raises(MmsubError):
-        run(*synthetic("clinical", {"kind": "text", "pretrained": str(tmp_path)}))
+        run(*with_encoder(synthetic, tmp_path))
     assert "the encoder reads 8" in caplog.text
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_study_cannot_name_a_folder_at_a_site(synthetic, tmp_path, monkeypatch, caplog, relative):
+    write_encoder(tmp_path / "private", "bert")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    name = "private" if relative else str(tmp_path / "private")
+    with pytest.raises(MmsubError):
+        run(*synthetic("clinical", {"kind": "text", "pretrained": name, "rounds": 1}))
+    assert "as weights in the data file" in caplog.text
 
 
 def test_differential_privacy_is_refused(synthetic):

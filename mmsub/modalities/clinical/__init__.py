@@ -77,7 +77,13 @@ class Clinical(Modality):
             reading.unusable(patient, "every field is missing")
             del records[patient]
         details = list(records.values())
-        return Inputs(list(records), self.encode(details), self.feature_names(), details=details)
+        return Inputs(
+            list(records),
+            self.encode(details),
+            self.feature_names(),
+            details=details,
+            weights=source.weights,
+        )
 
 
 PLUGIN = Clinical

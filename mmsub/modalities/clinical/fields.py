@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from mmsub.readers.sources import RecordsSource
 from mmsub.readers.spelling import value_key
-from mmsub.settings import Settings, Text, Texts
+from mmsub.settings import DataPath, Settings, Text, Texts
 
 # Each unit's size, among those that it can be converted to.
 UNITS: tuple[dict[str | None, float], ...] = (
@@ -114,7 +114,11 @@ class SiteField(Settings):
 
 
 class ClinicalSource(RecordsSource):
-    """Clinical tables. `not_recorded` names the study's fields that the site does not have."""
+    """Clinical tables. `not_recorded` names the study's fields that the site does not have.
+
+    `weights` is the site's own folder with the `text` model's pretrained encoder.
+    """
 
     fields: dict[str, SiteField] = Field(default_factory=dict)
     not_recorded: Texts = ()
+    weights: DataPath | None = None

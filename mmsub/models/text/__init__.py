@@ -12,9 +12,8 @@ from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Kinds, Steps, ask
 from mmsub.federation.terms import MODEST as MODEST
-from mmsub.federation.terms import Spec as Spec
+from mmsub.federation.terms import Spec, Terms
 from mmsub.federation.terms import Specs as Specs
-from mmsub.federation.terms import Terms as Terms
 from mmsub.federation.terms import equal_to as equal_to
 from mmsub.federation.terms import flags as flags
 from mmsub.federation.terms import indices as indices
@@ -22,9 +21,14 @@ from mmsub.federation.terms import modest as modest
 from mmsub.inputs import Inputs
 from mmsub.learning.statistics import FeatureCounts
 from mmsub.learning.training import Training
-from mmsub.models.text.pretrained import EncoderDescription, agree_on_description, pretrained_folder
+from mmsub.models.text.pretrained import (
+    EncoderDescription,
+    agree_on_description,
+    own_description,
+    pretrained_folder,
+)
 from mmsub.networks.model import NetworkModel
-from mmsub.networks.network import Batch, Batcher, Module
+from mmsub.networks.network import Batch, Batcher, Module, SetupSpecs
 from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
 
@@ -36,7 +40,7 @@ class Text(NetworkModel):
     """All its weights ship, with the config and the tokenizer, so prediction downloads nothing.
 
     Attributes:
-        pretrained: A repository of the Hugging Face Hub, or a folder that every site has.
+        pretrained: A repository of the Hugging Face Hub. A site may name its own copy as `weights`.
         max_missing: A field that a greater share of the study's patients lack is left out.
     """
 
@@ -73,11 +77,17 @@ class Text(NetworkModel):
     def questions(self) -> Kinds:
         return (*super().questions(), EncoderDescription)
 
+    def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
+        own = np.frombuffer(own_description(terms.site, modality), np.uint8)
+        clinical: Any = terms.study.modalities[modality]
+        fields = [name for name in clinical.field_columns() if name in setup.meta["fields"]]
+        return {"description": Spec(own.shape, own, own, "u")}, {"fields": fields}
+
     def build(self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool) -> Module:
         config = _described(setup)["config"]
         from mmsub.models.text.module import RecordEncoder
 
-        folder = pretrained_folder(self.pretrained) if starting else None
+        folder = pretrained_folder(self.pretrained, inputs.weights) if starting else None
         return RecordEncoder(config, len(study.classes), folder=folder)
 
     def batcher(

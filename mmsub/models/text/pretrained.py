@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -14,12 +15,14 @@ from mmsub._util.arrays import Array, Arrays, Shapes
 from mmsub._util.errors import MmsubError
 from mmsub.federation.question import Question, Scope, Steps, ask
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.study import Study
 
 _ARCHITECTURES = ("bert", "roberta", "xlm-roberta")
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _MAX_DESCRIPTION_BYTES = 32 << 20
 _DIGEST_BYTES = 32
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def check_architecture(config: Mapping[str, Any]) -> None:
@@ -29,25 +32,12 @@ def check_architecture(config: Mapping[str, Any]) -> None:
         )
 
 
-def pretrained_folder(name: str) -> Path:
-    """A folder, or a repository of the Hugging Face Hub, which is contacted only once."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def pretrained_folder(name: str, folder: Path | None) -> Path:
+    """The `folder` that a site's data file names, or else the Hub's repository `name`.
 
-    folder = Path(name).expanduser()
-    try:
-        if not folder.is_dir():
-            cached = [try_to_load_from_cache(name, file) for file in _FILES]
-            if not all(isinstance(path, str) for path in cached):
-                check_architecture(json.loads(Path(hf_hub_download(name, _FILES[0])).read_bytes()))
-                cached = [hf_hub_download(name, file) for file in _FILES]
-            folder = Path(str(cached[0])).parent
-    except MmsubError:
-        raise
-    except Exception as error:
-        raise MmsubError(
-            f"{name} is no folder, and its {', '.join(_FILES)} cannot be downloaded from the "
-            f"Hugging Face Hub ({type(error).__name__}). Check the name and the network."
-        ) from None
+    The coordinator wrote `name`, so it is never looked up on the site's disk.
+    """
+    folder = folder or _from_hub(name)
     if missing := [file for file in _FILES if not (folder / file).is_file()]:
         raise MmsubError(
             f"{folder} lacks {', '.join(missing)}. Save the model and its tokenizer there with "
@@ -56,20 +46,46 @@ def pretrained_folder(name: str) -> Path:
     return folder
 
 
+def _from_hub(name: str) -> Path:
+    """The Hub is contacted only once."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    remedy = "For a copy of your own, name its folder as weights in the data file."
+    if not _REPOSITORY.fullmatch(name):
+        raise MmsubError(f"pretrained: {name!r} is no repository of the Hugging Face Hub. {remedy}")
+    try:
+        cached = [try_to_load_from_cache(name, file) for file in _FILES]
+        if not all(isinstance(path, str) for path in cached):
+            check_architecture(json.loads(Path(hf_hub_download(name, _FILES[0])).read_bytes()))
+            cached = [hf_hub_download(name, file) for file in _FILES]
+    except MmsubError:
+        raise
+    except Exception as error:
+        raise MmsubError(
+            f"The {', '.join(_FILES)} of {name} cannot be downloaded from the Hugging Face Hub "
+            f"({type(error).__name__}). Check the name and the network. {remedy}"
+        ) from None
+    return Path(str(cached[0])).parent
+
+
+def own_description(site: Site, modality: str) -> bytes:
+    """The site's config and tokenizer as JSON."""
+    model: Any = site.study.modalities[modality].model
+    return _description(pretrained_folder(model.pretrained, site.inputs(modality).weights))
+
+
 @cache
 def _description(folder: Path) -> bytes:
-    """The config and the tokenizer as JSON, followed by its hash."""
     parts = {
         name: json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "tokenizer")
     }
     # A config may record the path that it was saved from.
     parts["config"].pop("_name_or_path", None)
-    content = json.dumps(parts).encode()
-    return content + hashlib.sha256(content).digest()
+    return json.dumps(parts).encode()
 
 
 class EncoderDescription(Question):
-    """The description's length, and its first `length` bytes."""
+    """The description followed by its hash: their length, and their first `length` bytes."""
 
     reads_patients = False
 
@@ -79,12 +95,16 @@ class EncoderDescription(Question):
     def scopes(self) -> list[Scope]:
         return [Scope((self.modality,), None)]
 
+    def check(self, terms: Terms) -> None:
+        model = terms.study.modalities[self.modality].model
+        terms.require(hasattr(model, "pretrained"), "a text encoder for this modality")
+
     def shapes(self, study: Study) -> Shapes:
         return {"sites": (), "kibibytes": (), "bytes": (self.length,)}
 
     def answer(self, site: Site) -> Arrays:
-        model: Any = site.study.modalities[self.modality].model
-        content = _description(pretrained_folder(model.pretrained))
+        content = own_description(site, self.modality)
+        content += hashlib.sha256(content).digest()
         return {
             "sites": np.array(1),
             "kibibytes": np.array(len(content) / 1024),
