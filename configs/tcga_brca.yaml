@@ -19,6 +19,18 @@ modalities:
                    RRM2, SFRP1, SLC39A6, TMEM45B, TYMS, UBE2C, UBE2T]
     # A weaker penalty gives this model a better log-loss alone, but the fusion a worse one.
     model: {penalties: [1, 3, 10]}
+    words: {Deep Deletion: -2, Homozygous Deletion: -2, Shallow Deletion: -1, Loss: -1, Neutral: 0,
+            Amplification: 2}
+  segments:
+    optional: true
+    # The drivers and the PAM50 genes.
+    genes: [ERBB2, CCND1, MYC, FGFR1, ZNF703, MDM2, CCNE1, EGFR, PTEN, RB1, CDKN2A, TP53, PIK3CA,
+            ESR1, AURKA, ZNF217, RPS6KB1, PAK1, MAP2K4, CDH1, IGF1R, MDM4, MCL1, GATA3, ACTR3B,
+            ANLN, BAG1, BCL2, BIRC5, BLVRA, CCNB1, CDC20, CDC6, CDH3, CENPF, CEP55, CXXC5, EXO1,
+            FGFR4, FOXA1, FOXC1, GPR160, GRB7, KIF2C, KRT14, KRT17, KRT5, MAPT, MELK, MIA, MKI67,
+            MLPH, MMP11, MYBL2, NAT1, NDC80, NUF2, ORC6, PGR, PHGDH, PTTG1, RRM2, SFRP1, SLC39A6,
+            TMEM45B, TYMS, UBE2C, UBE2T]
+    model: {penalties: [1, 3, 10]}
   clinical:
     fields:
       er_status:

@@ -1,6 +1,7 @@
 """The data file: where a site's files are, and how they map to the study. It stays at the site."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,7 +78,12 @@ def load_data(data: DataLike, study: Study) -> DataFile:
     problems = Problems()
     sources: dict[str, Settings] = {}
     # One data file can serve several studies. A spare name is no typo if none is lacking.
-    spare = set(data.modalities) if set(study.modalities) <= set(data.modalities) else set()
+    lacking = [name for name in study.modalities if name not in data.modalities]
+    mistyped = any(
+        not study.modalities[name].optional or get_close_matches(name, data.modalities)
+        for name in lacking
+    )
+    spare = set() if mistyped else set(data.modalities)
     for name, section in data.modalities.items():
         if name in study.modalities:
             source_type = study.modalities[name].source_type

@@ -14,6 +14,9 @@ from mmsub.inputs import Inputs
 from mmsub.readers.reading import Reading
 from mmsub.settings import Settings, unknown_name
 
+# Release 0.1.0 left these names to plug-ins, so one that is installed keeps its name.
+_YIELDING = ("mutations", "segments")
+
 
 class Plugin(Settings):
     """A section of a study file, together with the behaviour that it selects.
@@ -36,7 +39,9 @@ class Plugin(Settings):
             for module in pkgutil.iter_modules(package.__path__)
             if not module.name.startswith("_")
         ]
-        if kind in built_in:
+        if kind in built_in and not (
+            kind in _YIELDING and entry_points(group=cls.group, name=kind)
+        ):
             return importlib.import_module(f"{cls.group}.{kind}").PLUGIN
         installed = entry_points(group=cls.group)
         if kind in installed.names:

@@ -1,21 +1,28 @@
 """Copy number per gene."""
 
-import numpy as np
-from pydantic import Field, ValidationInfo, field_validator
+from typing import Annotated, Self
 
-from mmsub._util.arrays import Floats
+import numpy as np
+from pydantic import Field, model_validator
+
+from mmsub._util.arrays import Floats, Integers, Mask
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.inputs import Inputs
-from mmsub.modalities.cnv.features import compact_features, compact_ranges
-from mmsub.modalities.cnv.genes import UNKNOWN_GENE, UNMEASURED, gene_table
+from mmsub.modalities.cnv.features import compact_features, compact_ranges, measurable_arms
+from mmsub.modalities.cnv.genes import UNMEASURED, Genes, find_genes, gene_table
+from mmsub.modalities.cnv.plausibility import Levels, plausible
 from mmsub.modalities.cnv.scale import CnvSource
 from mmsub.readers.reading import Reading
-from mmsub.readers.spelling import some
-from mmsub.settings import Texts
+from mmsub.readers.spelling import some, value_key
+from mmsub.settings import Text
 from mmsub.study.plugins import Modality
 
 __all__ = ["PLUGIN", "UNMEASURED", "Cnv", "CnvSource"]
+
+# These belong to cBioPortal's format. A study adds any others.
+_FORMAT_WORDS = {"HOMDEL": -2, "HETLOSS": -1, "DIPLOID": 0, "GAIN": 1, "AMP": 2}
+_MERGED: dict[Levels, dict[int, int]] = {"all": {}, "deep": {-1: 0, 1: 0}, "signs": {-2: -1, 2: 1}}
 
 
 class Cnv(Modality):
@@ -24,28 +31,33 @@ class Cnv(Modality):
     Attributes:
         genes: Driver genes, which get their call and whether they are amplified as features.
         marker_genes: Genes that get their call alone.
-        min_coverage: The share of the gene table that a patient's calls must cover.
+        min_coverage: The share of the panel, or else of the gene table, that a patient must have.
+        panel: The only genes to use, so that panels and whole genomes give the same features.
+        levels: `deep` keeps only calls of -2 and 2. `signs` counts those as -1 and 1.
+        words: Calls that files write as words.
     """
 
     source_type = CnvSource
     models = ("linear", "snn", "mlp")
 
-    genes: Texts = Field(default=(), max_length=2000)
-    marker_genes: Texts = Field(default=(), max_length=2000)
+    genes: Genes = ()
+    marker_genes: Genes = ()
     min_coverage: float = Field(default=0.5, gt=0, le=1)
+    panel: Genes = Field(default=(), exclude_if=lambda genes: not genes)
+    levels: Levels = Field(default="all", exclude_if=lambda levels: levels == "all")
+    words: dict[Text, Annotated[int, Field(ge=-2, le=2)]] = Field(
+        default_factory=dict, exclude_if=lambda words: not words
+    )
 
-    @field_validator("genes", "marker_genes")
-    @classmethod
-    def _known_genes(cls, genes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        found = [gene_table().find(gene) for gene in genes]
-        if unknown := [gene for gene, at in zip(genes, found, strict=True) if at == UNKNOWN_GENE]:
-            raise ValueError(
-                f"Unknown genes: {', '.join(unknown)}. Use the symbols of protein-coding genes."
-            )
-        found += map(gene_table().find, info.data.get("genes", ()))
-        if len(set(found)) < len(found):
+    @model_validator(mode="after")
+    def _check_genes(self) -> Self:
+        names = (*self.genes, *self.marker_genes)
+        genes = find_genes(names)
+        if len(set(genes)) < len(genes):
             raise ValueError("A gene is named twice. Remove one.")
-        return genes
+        if outside := [names[at] for at in np.flatnonzero(~self._used_genes()[genes])]:
+            raise ValueError(f"The panel lacks {some(outside, 50)}. Name only genes of the panel.")
+        return self
 
     @staticmethod
     def gene_symbols() -> list[str]:
@@ -56,39 +68,57 @@ class Cnv(Modality):
         return []
 
     def feature_names(self) -> list[str]:
-        return list(compact_ranges(self.genes, self.marker_genes))
+        return list(self._ranges())
 
     def feature_ranges(self) -> Floats:
-        return np.array(
-            list(compact_ranges(self.genes, self.marker_genes).values()), dtype=np.float64
-        )
+        return np.array(list(self._ranges().values()), dtype=np.float64)
 
     def read(self, source: CnvSource, reading: Reading) -> Inputs:
-        from mmsub.modalities.cnv.calls import patient_calls
-        from mmsub.modalities.cnv.layouts import read_calls
+        from mmsub.modalities.cnv.calls import read_calls
 
-        found = read_calls(source, reading)
-        patients, calls = patient_calls(found, reading)
-        coverage = np.array([np.count_nonzero(row != UNMEASURED) / len(row) for row in calls])
-        covered = coverage >= self.min_coverage
-        if patients and not covered.any():
-            raise MmsubError(
-                f"{found.origin} covers at most {coverage.max():.1%} of the protein-coding genes "
-                f"for any patient, and the study needs {self.min_coverage:.0%}. Give calls for the "
-                "whole genome, 0s included, with genes named by symbol, Entrez ID or Ensembl ID."
-            )
+        words = {value_key(word): call for word, call in (_FORMAT_WORDS | self.words).items()}
+        found, used = read_calls(source, reading, words), self._used_genes()
+        calls = found.calls
+        calls[:, ~used] = UNMEASURED
+        covered = self._covered(calls, found.origin)
         for row in np.flatnonzero(~covered):
-            reading.unusable(patients[row], f"under {self.min_coverage:.0%} of genes measured")
-        features = compact_features(calls, self.genes, self.marker_genes)
-        if patients and (absent := np.flatnonzero(np.isnan(features).all(axis=0))).size:
-            names = self.feature_names()
+            reading.unusable(
+                found.patients[row], f"under {self.min_coverage:.0%} of genes measured"
+            )
+        rows = plausible(found, np.flatnonzero(covered), source, self.levels, reading)
+        calls = calls[rows]
+        for level, merged in _MERGED[self.levels].items():
+            calls[calls == level] = merged
+        features = compact_features(calls, measurable_arms(used), self.genes, self.marker_genes)
+        names = self.feature_names()
+        if len(rows) and (absent := np.flatnonzero(np.isnan(features).all(axis=0))).size:
             log.warning(
                 "%s has no calls for %s. Check that it is not cut off.",
                 found.origin,
                 some(names[feature] for feature in absent),
             )
-        inputs = Inputs(patients, features, self.feature_names(), details=list(calls))
-        return inputs.take(np.flatnonzero(covered))
+        return Inputs([found.patients[row] for row in rows], features, names, details=list(calls))
+
+    def _used_genes(self) -> Mask:
+        used = np.full(len(gene_table()), not self.panel)
+        used[find_genes(self.panel)] = True
+        return used
+
+    def _ranges(self) -> dict[str, tuple[float, float]]:
+        return compact_ranges(measurable_arms(self._used_genes()), self.genes, self.marker_genes)
+
+    def _covered(self, calls: Integers, origin: str) -> Mask:
+        measured = np.array([np.count_nonzero(row != UNMEASURED) for row in calls])
+        coverage = measured / (len(self.panel) or len(gene_table()))
+        if len(calls) and coverage.max() < self.min_coverage:
+            raise MmsubError(
+                f"{origin} covers at most {coverage.max():.1%} of the "
+                f"{'panel' if self.panel else 'protein-coding genes'} for any patient, and the "
+                f"study needs {self.min_coverage:.0%}. Give the call of every tested gene, named "
+                "by symbol, Entrez ID or Ensembl ID, and never fill in the others. A smaller "
+                "panel needs a study that lists its genes under `panel`."
+            )
+        return coverage >= self.min_coverage
 
 
 PLUGIN = Cnv

@@ -1,10 +1,10 @@
 """The compact features of copy number: arms, chosen genes, and the genome as a whole."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mmsub._util.arrays import Floats, Integers
+from mmsub._util.arrays import Floats, Integers, Mask
 from mmsub.modalities.cnv.genes import UNMEASURED, gene_table
 
 # The short arms of the acrocentric chromosomes hold too few genes to have a mean.
@@ -14,18 +14,22 @@ _PATIENTS_PER_BATCH = 64
 _SHARES = ("gained", "lost", "amplified", "deeply deleted")
 
 
-def _arms() -> dict[str, slice]:
-    arms = gene_table().arms.items()
-    return {arm: genes for arm, genes in arms if genes.stop - genes.start >= _MIN_ARM_GENES}
+def measurable_arms(panel: Mask | None = None) -> dict[str, slice]:
+    """The arms that have features, with their genes. `panel` marks the genes that are used."""
+    return {
+        arm: genes
+        for arm, genes in gene_table().arms.items()
+        if genes.stop - genes.start >= _MIN_ARM_GENES and (panel is None or panel[genes].any())
+    }
 
 
 def compact_ranges(
-    drivers: Sequence[str], markers: Sequence[str]
+    arms: Mapping[str, slice], drivers: Sequence[str], markers: Sequence[str]
 ) -> dict[str, tuple[float, float]]:
     """Each feature's name, in order, with its lowest and highest value."""
     return {
-        **{f"{arm} mean call": (-2, 2) for arm in _arms()},
-        **{f"{arm} share altered": (0, 1) for arm in _arms()},
+        **{f"{arm} mean call": (-2, 2) for arm in arms},
+        **{f"{arm} share altered": (0, 1) for arm in arms},
         **{f"{gene} call": (-2, 2) for gene in (*drivers, *markers)},
         **{f"{gene} amplified": (0, 1) for gene in drivers},
         **{f"share of genes {state}": (0, 1) for state in _SHARES},
@@ -33,21 +37,28 @@ def compact_ranges(
     }
 
 
-def compact_features(calls: Integers, drivers: Sequence[str], markers: Sequence[str]) -> Floats:
+def compact_features(
+    calls: Integers, arms: Mapping[str, slice], drivers: Sequence[str], markers: Sequence[str]
+) -> Floats:
     """From patients by genes of int8 calls. A feature with no measured gene is NaN."""
     genes = [gene_table().find(gene) for gene in (*drivers, *markers)]
     starts = range(0, max(1, len(calls)), _PATIENTS_PER_BATCH)
     with np.errstate(invalid="ignore"):
         return np.vstack(
-            [_batch(calls[at : at + _PATIENTS_PER_BATCH], genes, len(drivers)) for at in starts]
+            [
+                _batch(calls[at : at + _PATIENTS_PER_BATCH], arms, genes, len(drivers))
+                for at in starts
+            ]
         )
 
 
-def _batch(calls: Integers, genes: Sequence[int], drivers: int) -> Floats:
+def _batch(
+    calls: Integers, arms: Mapping[str, slice], genes: Sequence[int], drivers: int
+) -> Floats:
     measured = calls != UNMEASURED
     known = calls * measured
     call_sums, altered, counted = (
-        np.column_stack([values[:, arm].sum(axis=1, dtype=np.int16) for arm in _arms().values()])
+        np.column_stack([values[:, arm].sum(axis=1, dtype=np.int16) for arm in arms.values()])
         for values in (known, known != 0, measured)
     )
     gene_calls = np.where(measured[:, genes], calls[:, genes], np.nan)

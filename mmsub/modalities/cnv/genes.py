@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator, Field
 
 from mmsub._util.arrays import Integers, Mask
+from mmsub.readers.spelling import some
+from mmsub.settings import Texts
 
 UNMEASURED = -128
 UNKNOWN_GENE = -1
@@ -96,3 +100,21 @@ def _index(lists: Sequence[str]) -> dict[str, int]:
 @cache
 def gene_table() -> GeneTable:
     return GeneTable()
+
+
+def find_genes(names: Sequence[str]) -> Integers:
+    return np.array([gene_table().find(name) for name in names], dtype=np.intp)
+
+
+def _known_genes(names: tuple[str, ...]) -> tuple[str, ...]:
+    found = find_genes(names)
+    if unknown := [name for name, at in zip(names, found, strict=True) if at == UNKNOWN_GENE]:
+        raise ValueError(
+            f"Unknown genes: {some(unknown, 50)}. Use the symbols of protein-coding genes."
+        )
+    if len(set(found)) < len(found):
+        raise ValueError("A gene is named twice. Remove one.")
+    return names
+
+
+Genes = Annotated[Texts, Field(max_length=2000), AfterValidator(_known_genes)]

@@ -1,99 +1,127 @@
 """From the numbers in a copy-number file to calls from -2 to 2."""
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from mmsub._util.arrays import Array, Integers
+from mmsub._util.arrays import Array, Floats, Integers
 from mmsub._util.errors import MmsubError
+from mmsub.modalities.cnv.builds import BuildName
 from mmsub.modalities.cnv.genes import UNMEASURED
 from mmsub.readers.sources import TableSource
 
-# One copy is a loss, three or four are a gain, and five or more an amplification.
+type Scale = Literal["calls", "log2", "linear", "log2_plus_1", "absolute"]
+
+_LOG2 = np.array([-1.1, -0.25, 0.2, 1.1])
 # cBioPortal's call of -1.5, a partial deep deletion, becomes -2.
 _THRESHOLDS = {
-    "calls": (-1.25, -0.5, 0.5, 1.5),
-    "log2": (-1.1, -0.25, 0.2, 1.1),
-    "absolute": (0.5, 1.5, 2.5, 4.5),
+    "calls": np.array([-1.25, -0.5, 0.5, 1.5]),
+    "log2": _LOG2,
+    "linear": 2**_LOG2,
+    "log2_plus_1": np.log2(2**_LOG2 + 1),
 }
-_VALUES_TO_JUDGE = 1000
+# Until a sample is whole, its values are held as thousandths in 16 bits.
+_PARTS, _LARGEST = 1000, 32
+_NO_VALUE = np.iinfo(np.int16).min
+_GRC_NAMES = {"grch37": "hg19", "grch38": "hg38"}
+
+Threshold = Annotated[float, Field(gt=-_LARGEST, lt=_LARGEST)]
 
 
-class CnvSource(TableSource):
-    """A copy-number table. `thresholds` are the four values that part the five calls."""
+def _ucsc_name(build: object) -> object:
+    return _GRC_NAMES.get(build.lower(), build.lower()) if isinstance(build, str) else build
 
-    scale: Literal["calls", "log2", "absolute"] = "calls"
-    thresholds: tuple[float, float, float, float] | None = None
+
+class CopyNumberSource(TableSource):
+    """Without `scale`, a table of genes holds calls, and segments hold what their heading says."""
+
+    scale: Scale | None = None
+    build: Annotated[BuildName | None, BeforeValidator(_ucsc_name)] = None
+
+
+class CnvSource(CopyNumberSource):
+    """`thresholds` are the four values that part the five calls, the same for every sample."""
+
+    thresholds: tuple[Threshold, Threshold, Threshold, Threshold] | None = None
 
     @model_validator(mode="after")
     def _check_thresholds(self) -> Self:
-        if self.thresholds and self.scale == "calls":
-            raise ValueError("thresholds needs `scale: log2` or `scale: absolute`.")
+        if self.thresholds and self.scale in (None, "calls"):
+            raise ValueError("thresholds needs a scale, such as `scale: log2`.")
         if self.thresholds and (np.diff(self.thresholds) <= 0).any():
             raise ValueError("thresholds must rise, from deep deletion to amplification.")
         return self
 
 
+def thresholds_for(scale: Scale, centre: float) -> Floats:
+    """Absolute copy numbers are called against `centre`, which is the sample's ploidy."""
+    if scale == "absolute":
+        return np.array([0.5, centre - 0.5, centre + 0.5, 2 * centre + 0.5])
+    return _THRESHOLDS[scale]
+
+
+def call(values: Array, thresholds: Array) -> Integers:
+    calls = np.full(values.shape, -2, dtype=np.int8)
+    for threshold in thresholds:
+        calls += values >= threshold
+    return calls
+
+
+def check_values(values: Array, scale: Scale, where: Callable[..., str]) -> None:
+    """Refuse a value that `scale` cannot have. `where` names an index's place in the file."""
+    if scale == "calls":
+        wrong = np.abs(values) > 2
+        if values.dtype != np.int8:
+            wrong |= (np.abs(values - np.rint(values)) > 0) & (values != -1.5)
+        problem = (
+            "is not a call (-2, -1, 0, 1 or 2). If the file holds copy number in another form, add "
+            "`scale: log2` for log2 ratios, `scale: linear` for plain ratios or `scale: absolute` "
+            "for copies beside the path in the data file."
+        )
+    else:
+        wrong = values < (-np.inf if scale == "log2" else 0)
+        problem = f"is negative, which no value is with `scale: {scale}`. Correct the data file."
+    if wrong.any():
+        at = np.unravel_index(wrong.argmax(), values.shape)
+        raise MmsubError(f"{where(*at)}: {values[at]:g} {problem}")
+
+
 class Caller:
-    """Turns one file's values into calls, and refuses values that are on another scale."""
+    """Calls a table of genes: `hold` each block as it is read, then ask for the `calls`."""
 
-    def __init__(self, source: CnvSource, origin: str) -> None:
-        self.scale = source.scale
-        self.thresholds = source.thresholds or _THRESHOLDS[source.scale]
-        self.origin = origin
-        self.measured = self.two_or_more = 0
-        self.any_negative = False
-        self.all_calls = True
+    def __init__(self, source: CnvSource) -> None:
+        self.scale: Scale = source.scale or "calls"
+        self._thresholds = source.thresholds
+        self.unmeasured = np.int8(UNMEASURED) if self.scale == "calls" else np.int16(_NO_VALUE)
 
-    def calls(self, values: Array, where: Callable[..., str]) -> Integers:
-        """`where` names the place in the file of an index into `values`."""
-        missing = np.zeros(values.shape, bool) if values.dtype == np.int8 else np.isnan(values)
-        is_call = np.abs(values) <= 2
-        # Once a value is no call, the rest need not be looked at.
-        if values.dtype != np.int8 and self.all_calls:
-            is_call = missing | (values == -1.5) | (is_call & (values == np.rint(values)))
-        self.all_calls &= bool(is_call.all())
-        negative = values < 0
-        self.any_negative |= bool(negative.any())
-        self.measured += values.size - int(np.count_nonzero(missing))
-        self.two_or_more += int(np.count_nonzero(values > 1))
-        if self.scale == "calls" and not self.all_calls:
-            at = np.unravel_index(is_call.argmin(), values.shape)
-            raise MmsubError(
-                f"{where(*at)}: {values[at]:g} is not a call (-2, -1, 0, 1 or 2). If these are "
-                "log2 ratios or absolute copy numbers, add `scale: log2` or `scale: absolute` "
-                "beside the path in the data file."
-            )
-        if self.scale == "absolute" and self.any_negative:
-            at = np.unravel_index(negative.argmax(), values.shape)
-            raise MmsubError(
-                f"{where(*at)}: {values[at]:g} is not an absolute copy number. "
-                "Correct `scale` in the data file."
-            )
-        if self.scale == "calls" and values.dtype == np.int8:
+    def hold(self, values: Array, where: Callable[..., str]) -> Integers:
+        check_values(values, self.scale, where)
+        if self.scale != "calls":
+            held = _thousandths(values)
+        elif values.dtype == np.int8:
             return values
-        calls = np.full(values.shape, -2, dtype=np.int8)
-        for threshold in self.thresholds:
-            calls += values >= threshold
-        calls[missing] = UNMEASURED
+        else:
+            held = call(values, _THRESHOLDS["calls"])
+        return np.where(np.isnan(values), self.unmeasured, held).astype(self.unmeasured.dtype)
+
+    def values(self, held: Integers) -> Floats:
+        """The measured values of one sample."""
+        return held[held != self.unmeasured] / (1 if self.scale == "calls" else _PARTS)
+
+    def calls(self, held: Integers, centres: Floats) -> Integers:
+        """From genes by samples, given each sample's median."""
+        if self.scale == "calls":
+            return held
+        each = [self._thresholds or thresholds_for(self.scale, centre) for centre in centres]
+        calls = call(held, _thousandths(np.reshape(each, (-1, 4))).T.astype(np.int16))
+        calls[held == _NO_VALUE] = UNMEASURED
         return calls
 
-    def check_whole_file(self) -> None:
-        if self.measured < _VALUES_TO_JUDGE:
-            return
-        mostly_two = not self.any_negative and 2 * self.two_or_more > self.measured
-        if self.scale != "absolute" and mostly_two:
-            raise MmsubError(
-                f"{self.origin} has no loss, and most values are 2 or more, as absolute copy "
-                "numbers are. Put `scale: absolute` beside the path in the data file."
-            )
-        if self.scale != "calls" and self.all_calls and not mostly_two:
-            raise MmsubError(
-                f"{self.origin} holds only calls from -2 to 2. "
-                f"Remove `scale: {self.scale}` from the data file."
-            )
+
+def _thousandths(values: Array) -> Floats:
+    return np.floor(values.clip(-_LARGEST, _LARGEST) * float(_PARTS) + 1e-6)
 
 
 def stronger(highest: Integers, lowest: Integers) -> Integers:
