@@ -10,8 +10,9 @@ from itertools import pairwise
 
 from mmsub._util.errors import MmsubError, Problems
 from mmsub.data.data_file import DataFile, FollowUp, PatientColumns, Subgroups
+from mmsub.data.loading import read_patient_ids
 from mmsub.readers.reading import Reading
-from mmsub.readers.records import Column, Records, no_column, read_patient_ids
+from mmsub.readers.records import Column, Records, no_column
 from mmsub.readers.sources import RecordsSource
 from mmsub.readers.spelling import clean, decimal_mark, is_missing, parse_number, value_key
 
@@ -45,9 +46,7 @@ class Characteristics:
 def read_characteristics(data: DataFile, patients: Sequence[str]) -> Characteristics:
     """Of `patients`. Raises every problem at once."""
     problems = Problems()
-    reading = Reading(
-        "subgroups", read_patient_ids(data.patient_ids), set(patients), False, problems
-    )
+    reading = Reading("subgroups", read_patient_ids(data), set(patients), False, problems)
     hospitals, subgroups = None, {}
     if data.labels and (heading := data.labels.site_column):
         with problems.caught():

@@ -1,9 +1,7 @@
 """Reading all of a data file into a cohort."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 
@@ -12,14 +10,13 @@ from mmsub._util.extras import require_extras
 from mmsub.data.cohort import NO_LABEL, Cohort
 from mmsub.data.data_file import DataFile, DataLike, load_data
 from mmsub.inputs import Inputs
+from mmsub.readers.identity import identify, mismatches
 from mmsub.readers.reading import PatientIds, Reading
-from mmsub.readers.records import Records, read_patient_ids
-from mmsub.readers.sources import Labels
+from mmsub.readers.records import Records
+from mmsub.readers.sources import Labels, RecordsSource
 from mmsub.readers.spelling import is_missing, some, value_key
 from mmsub.settings import unknown_name
 from mmsub.study import Study
-
-_LETTERS_OR_NUMBER = re.compile(r"[^\W\d_]|\d+")
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,11 @@ def read_cohort(
     return found.cohort
 
 
+def read_patient_ids(data: DataFile) -> PatientIds:
+    sources = (data.labels, *data.modalities.values())
+    return identify(data.patient_ids, [own for own in sources if isinstance(own, RecordsSource)])
+
+
 def read_files(
     study: Study, data: DataFile, *, for_training: bool, fields: Collection[str] | None = None
 ) -> ReadResult:
@@ -53,7 +55,7 @@ def read_files(
     problems = Problems()
     ids = PatientIds()
     with problems.caught():
-        ids = read_patient_ids(data.patient_ids)
+        ids = read_patient_ids(data)
 
     labelling = Reading("labels", ids, None, for_training, problems)
     labels: dict[str, int] = {}
@@ -81,7 +83,7 @@ def read_files(
         readings[name] = reading = Reading(name, ids, wanted, for_training, problems, fields)
         with problems.caught():
             inputs[name] = _wanted_rows(modality.read(data.modalities[name], reading), reading)
-    _check_matches(labelling, readings, problems)
+    problems.found += mismatches(labelling, list(readings.values()))
 
     patients = {patient for found in inputs.values() for patient in found.patients}
     if not for_training:
@@ -121,33 +123,6 @@ def _site_modalities(
         else:
             problems.add(f"site_modalities: {unknown_name('site', site, list(known.values()))}")
     return held
-
-
-def _check_matches(labels: Reading, modalities: Mapping[str, Reading], problems: Problems) -> None:
-    for one, other in combinations([labels, *modalities.values()], 2):
-        loose = {_loosely(p): p for p in sorted(other.seen - one.seen)}
-        near = [
-            (patient, loose[key])
-            for patient in sorted(one.seen - other.seen)
-            if (key := _loosely(patient)) in loose
-        ]
-        shared = one.seen & other.seen
-        if near:
-            problems.add(
-                f"{one.name} has the ID {near[0][0]!r} and {other.name} has {near[0][1]!r}: "
-                f"{len(near):,} such pairs differ only in leading zeros or punctuation, which "
-                "spreadsheets change. Spell them alike, or map them with patient_ids.table."
-            )
-        elif one is labels and one.for_training and one.seen and other.seen and not shared:
-            problems.add(
-                f"No ID in {other.name} ({some(sorted(other.seen), 3)}) matches one in the "
-                f"labels ({some(sorted(one.seen), 3)}). Add `patient_ids:` to the data file, "
-                "with a pattern or a table that leads from samples to patients."
-            )
-
-
-def _loosely(patient: str) -> tuple[str, ...]:
-    return tuple(part.lstrip("0") for part in _LETTERS_OR_NUMBER.findall(patient))
 
 
 def read_labels(

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from mmsub._util.errors import MmsubError
+from mmsub.readers.headings import ID_HEADINGS
 from mmsub.readers.records import Records
 from mmsub.readers.spelling import (
     clean,
@@ -19,7 +20,6 @@ from mmsub.readers.spelling import (
     some,
     value_key,
 )
-from mmsub.readers.tables import ID_HEADINGS
 from mmsub.study.schema import MAX_CLASSES
 
 _MAX_CATEGORIES = 20

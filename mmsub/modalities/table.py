@@ -11,6 +11,7 @@ from pydantic import model_validator
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
 from mmsub.inputs import Inputs
+from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS
 from mmsub.readers.matrices import (
     GENE_ANNOTATIONS,
     GENE_HEADINGS,
@@ -22,9 +23,9 @@ from mmsub.readers.matrices import (
 )
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import find_id_column
+from mmsub.readers.rows import Sheet
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import heading_key, some, value_key
-from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS, Sheet
 from mmsub.settings import Texts
 from mmsub.study.plugins import Modality
 

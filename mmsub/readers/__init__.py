@@ -1,1 +1,1 @@
-"""The one path by which a site's files are read. `tables.read_table` opens any user's table."""
+"""The one path by which a site's files are read: bytes, rows, a table, then patients."""

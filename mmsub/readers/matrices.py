@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -12,18 +13,22 @@ import numpy as np
 from mmsub._util.arrays import Array
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import progress
+from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import check_id
+from mmsub.readers.rows import Sheet, limited_blocks, open_sheet, split_rows
 from mmsub.readers.sources import TableSource
-from mmsub.readers.spelling import clean, decimal_mark, is_missing, is_summary, parse_number
-from mmsub.readers.streams import CHUNK_BYTES
-from mmsub.readers.tables import (
-    ID_HEADINGS,
-    Sheet,
-    limited_blocks,
-    open_sheet,
-    split_rows,
+from mmsub.readers.spelling import (
+    clean,
+    decimal_mark,
+    heading_key,
+    is_missing,
+    is_summary,
+    parse_number,
+    some,
+    value_key,
 )
+from mmsub.readers.streams import CHUNK_BYTES
 
 # Only for speed: any other spelling of a missing value takes the slow path to the same result.
 _COMMON_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "#N/A", "[Not Available]", "'--"]
@@ -35,6 +40,7 @@ for _digit in range(10):
     _DIGITS[ord("0") + _digit] = _digit
     _DIGITS[ord("0") + _digit + _NEGATIVE] = -_digit % 256
 MAX_MATRIX_BYTES = 3 << 30
+_GENE_LIKE_A_SUMMARY = "MAX"
 GENE_HEADINGS = (
     *("hugosymbol", "genesymbol", "symbol", "gene", "genes", "genename", "hgncsymbol", "name"),
     *("entrezgeneid", "entrezid", "entrez", "locusid", "geneid"),
@@ -44,17 +50,29 @@ GENE_ANNOTATIONS = (
     *GENE_HEADINGS,
     *("cytoband", "description", "chromosome", "chrom", "chr", "start", "end", "strand"),
     *("note", "notes", "comment", "comments", "remarks"),
+    *("chromosomename", "seqnames", "band", "arm", "locus", "biotype", "genebiotype", "genetype"),
+    *("startposition", "endposition", "genestart", "geneend", "width", "length", "genelength"),
+    *("externalgenename", "entrezgene", "hgncid", "refseq", "genomiccoordinate"),
 )
+FEATURE_HEADINGS = (
+    *GENE_HEADINGS,
+    *("feature", "featureid", "probe", "probeid", "idref", "cpg", "entitystableid"),
+    "compositeelementref",
+)
+_FEATURE_NAME = re.compile(r"cg\d{8}|ENS[GT]\d{11}.*|hsa-.+|ILMN_\d+|.+_at|NM_\d+.*", re.IGNORECASE)
 
 
 class NumberParser:
     """Tries the quickest way first. Only the slowest accepts odd spellings and names mistakes."""
 
-    def __init__(self, sheet: Sheet, headings: Sequence[str], decimal: str | None) -> None:
+    def __init__(
+        self, sheet: Sheet, headings: Sequence[str], decimal: str | None, words: Mapping[str, float]
+    ) -> None:
         self.sheet = sheet
         self.headings = headings
         self.delimiter = sheet.delimiter.encode()
         self.decimal = decimal
+        self.words = words
         self._earlier: list[str] = []
 
     def parse(self, rows: list[bytes], numbers: list[int]) -> Array:
@@ -132,7 +150,8 @@ class NumberParser:
         grid = []
         for row, number in zip(rows, numbers, strict=True):
             try:
-                cells = next(csv.reader([row.decode()], delimiter=self.sheet.delimiter)) or [""]
+                lines, delimiter = [row.decode()], self.sheet.delimiter
+                cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)) or [""]
             except csv.Error:
                 cells = []
             if len(cells) < width or "".join(cells[width:]).strip():
@@ -143,6 +162,8 @@ class NumberParser:
         meaning = {}
         for cell in distinct:
             value = parse_number(cell, mark)
+            if value is None:
+                value = self.words.get(value_key(cell))
             if value is None and not is_missing(cell):
                 at = next(at for at, cells in enumerate(grid) if cell in cells)
                 raise MmsubError(
@@ -208,6 +229,58 @@ def select_columns(sheet: Sheet, columns: Sequence[int]) -> Sheet:
     return replace(sheet, headings=[sheet.headings[column] for column in columns], blocks=blocks())
 
 
+def annotation_columns(sheet: Sheet, words: Collection[str] = ()) -> list[int]:
+    """Where features are rows, the columns that are no sample: names, annotations and summaries."""
+
+    def is_value(cell: str) -> bool:
+        return (
+            any(parse_number(cell, mark) is not None for mark in ".,") or value_key(cell) in words
+        )
+
+    def holds_text(column: int) -> bool:
+        cells = (cells[column] for cells in sheet.preview if column < len(cells))
+        values = (is_value(cell) for cell in cells if not is_missing(cell))
+        return next(values, True) is False and not any(values)
+
+    return [
+        column
+        for column, heading in enumerate(sheet.headings[: sheet.named_width])
+        if heading_key(heading) in GENE_ANNOTATIONS or is_summary(heading) or holds_text(column)
+    ]
+
+
+def find_patients(
+    sheet: Sheet, reading: Reading, are_features: Callable[[Sequence[str]], bool] | None = None
+) -> str:
+    """Whether patients are `rows` or `columns`, by the strongest evidence that there is."""
+    keys = [heading_key(heading) for heading in sheet.headings]
+    names = {"rows": [cells[0] for cells in sheet.preview], "columns": sheet.headings[1:]}
+    known = {way: list(filter(reading.ids.is_known, own)) for way, own in names.items()}
+    opposite = {"rows": "columns", "columns": "rows"}
+
+    def are_named_as_features(own: Sequence[str]) -> bool:
+        is_usual = 2 * sum(_FEATURE_NAME.fullmatch(name) is not None for name in own) > len(own)
+        return is_usual or bool(are_features and are_features(own))
+
+    plain = {way for way, own in known.items() if not all(map(str.isdecimal, own))}
+    plain |= {opposite[way] for way, own in names.items() if are_named_as_features(own)}
+    plain |= {"columns"} if keys[0] in FEATURE_HEADINGS and keys[0] != "name" else set()
+    evidence = (
+        plain,
+        {"rows"} if keys[0] in PATIENT_HEADINGS or set(keys[1:]) & set(ID_HEADINGS) else set(),
+        # Features are numbered too, so numbers can match by chance.
+        {way for way, own in known.items() if own},
+        {"rows"} if keys[0] in ID_HEADINGS else {"columns"} if keys[0] == "name" else set(),
+    )
+    if len(ways := next(filter(None, evidence), set())) == 1:
+        return ways.pop()
+    raise MmsubError(
+        f"{sheet.origin} does not show where its patients are. Add `patients_in: rows` if they are "
+        f"{some(names['rows'], 3)}, or `patients_in: columns` if they are "
+        f"{some(names['columns'], 3)}, beside its path in the data file."
+    )
+
+
 def patients_of(
     names: Sequence[str], origin: str, reading: Reading, *, is_sample: bool = True
 ) -> dict[str, list[int]]:
@@ -218,7 +291,9 @@ def patients_of(
             continue
         check_id(name, f"{origin}: sample {position + 1}")
         patient = reading.patient_of(name, is_sample=is_sample)
-        if patient is not None and reading.wants(patient):
+        if not is_sample and patient in reading.ids.register.without_primary:
+            reading.left_out.add(name)
+        elif patient is not None and reading.wants(patient):
             positions.setdefault(patient, []).append(position)
     return positions
 
@@ -237,15 +312,19 @@ def read_blocks(
     decimal: str | None,
     skip_rows: int = 0,
     skip_totals: bool = True,
+    words: Mapping[str, float] | None = None,
 ) -> Iterator[Block]:
-    """Read a sheet whose first `label_columns` columns are text, and whose others are numbers."""
+    """Read a sheet whose first `label_columns` columns are text, and whose others are numbers.
+
+    `words` stand for numbers, by their `value_key`.
+    """
     delimiter = sheet.delimiter.encode()
     headings = sheet.headings[label_columns : sheet.named_width]
     if not headings:
         raise MmsubError(
             f"{sheet.origin} has no column of values. Check that it is the right file."
         )
-    parser = NumberParser(sheet, headings, decimal)
+    parser = NumberParser(sheet, headings, decimal, words or {})
     number = sheet.first_row - 1
     with progress(f"Reading {sheet.origin}") as advance:
         for text in limited_blocks(sheet):
@@ -257,9 +336,9 @@ def read_blocks(
                 cells, rest = _split_labels(line, delimiter, label_columns)
                 if skip_rows:
                     skip_rows -= 1
-                elif (skip_totals and is_summary(cells[0])) or (
-                    rest is None and cells[0][:1] in ("#", "`")
-                ):
+                elif (
+                    skip_totals and is_summary(cells[0]) and cells[0] != _GENE_LIKE_A_SUMMARY
+                ) or (rest is None and cells[0][:1] in ("#", "`")):
                     continue
                 elif rest is None:
                     raise MmsubError(parser.wrong_width(number, 0))

@@ -11,13 +11,53 @@ from mmsub.readers.spelling import clean, outside, some
 # R writes a barcode with dots. The two digits after the patient are the sample's type.
 _BARCODE = re.compile(r"TCGA[-._ ]([A-Z0-9]{2})[-._ ]([A-Z0-9]{4})(?:[-._ ](\d\d).*|[-._ ]\D.*)?")
 _PRIMARY_TUMOUR_TYPES = (None, "01", "03", "09")
-_SLIDE_SUFFIX = re.compile(r"\.(SVS|TIFF?|NDPI|MRXS|SCN|BIF|VMS|CZI|DCM|H5)$")
+_FILE_SUFFIXES = re.compile(
+    r"(\.(SVS|OME|TIFF?|BTF|TF8|NDPI|MRXS|SCN|BIF|VMS|CZI|DCM|H5|GZ|TSV|CSV|TXT|XLSX?|PARQUET"
+    r"|SEG|SEGMENTS|CNS|CNR|CALL|GENEMETRICS|MAF)){1,4}$",
+    re.IGNORECASE,
+)
 _SPREADSHEET_DECIMAL = re.compile(r"(?<=\d)\.0$")
+_NOT_PRIMARY_NAME = re.compile(
+    r"\d[-._ ]N$|[-._ \d](NAT|NORM|MET)\d?$"
+    r"|(?<![A-Z])(NORMAL|GERMLINE|BLOOD|METASTASIS|METASTATIC|RELAPSE|RECURRENCE)(?![A-Z])"
+)
+# A tumour that was called against its normal is often named after both.
+_AGAINST_NORMAL = re.compile(r"([-._ ]VS[-._ ]|(?<=TUMOR)|(?<=TUMOUR)).*")
 
 
-def _spell(name: str) -> str:
+def spell_id(name: str) -> str:
     name = clean(name).upper()
     return _SPREADSHEET_DECIMAL.sub("", name) if name[:-2].isdecimal() else name
+
+
+def sample_name(file_name: str) -> str:
+    """A sample goes by its file's name, without the suffixes of formats."""
+    return _FILE_SUFFIXES.sub("", clean(file_name))
+
+
+def sample_key(name: str) -> str:
+    return spell_id(sample_name(name))
+
+
+@dataclass
+class Register:
+    """What a data file's tables say about who is who. Samples go by `sample_key`.
+
+    Attributes:
+        patients: The IDs in columns that are headed as patients'.
+        named: Those, and the IDs of every other row.
+        owners: For each sample, the patients whose rows list it.
+        listed_in: The table that lists each sample.
+        is_primary: Whether a sample is a primary tumour, where some table says.
+        without_primary: Patients of whom a table lists only other samples.
+    """
+
+    patients: set[str] = field(default_factory=set)
+    named: set[str] = field(default_factory=set)
+    owners: dict[str, set[str]] = field(default_factory=dict)
+    listed_in: dict[str, str] = field(default_factory=dict)
+    is_primary: dict[str, bool] = field(default_factory=dict)
+    without_primary: set[str] = field(default_factory=set)
 
 
 class PatientIds:
@@ -36,35 +76,79 @@ class PatientIds:
         pattern: str | None = None,
         ignore: Iterable[str] = (),
     ) -> None:
-        self._samples = {
-            _SLIDE_SUFFIX.sub("", _spell(sample)): patient
-            for sample, patient in (samples or {}).items()
-        }
+        self._samples = {sample_key(name): patient for name, patient in (samples or {}).items()}
         self._pattern = re.compile(pattern, re.IGNORECASE) if pattern else None
-        self._ignored = {_spell(name) for name in ignore}
+        self._ignored = {spell(name) for name in ignore for spell in (spell_id, sample_key)}
+        self.has_rules = bool(samples or pattern)
+        self.register = Register()
         self.written: dict[str, str] = {}
 
     def patient_of(self, name: str, *, is_sample: bool = True) -> str | None:
         """None for a sample that is no primary tumour, and for whatever is ignored."""
         written: str | None = clean(name)
-        sample = _spell(name)
-        if is_sample and (stem := _SLIDE_SUFFIX.sub("", sample)) in self._samples:
-            written = self._samples[stem]
-        elif is_sample and self._pattern and (found := self._pattern.search(clean(name))):
-            written = found[1] or written
-        if written is None or sample in self._ignored:
+        if is_sample:
+            written = self._owner(name)
+            if self.is_left_out(name):
+                return None
+        if written is None or spell_id(name) in self._ignored:
             return None
-        patient = _spell(written)
-        if any(
-            barcode and barcode[3] not in _PRIMARY_TUMOUR_TYPES
-            for barcode in map(_BARCODE.fullmatch, {sample, patient})
-        ):
-            return None
+        patient = spell_id(written)
         if barcode := _BARCODE.fullmatch(patient):
+            if barcode[3] not in _PRIMARY_TUMOUR_TYPES:
+                return None
             patient = f"TCGA-{barcode[1]}-{barcode[2]}"
         elif written.upper() == patient:
             self.written.setdefault(patient, written)
         return None if patient in self._ignored else patient
+
+    def is_left_out(self, name: str) -> bool:
+        """True if the data file, any table or its own name says that a sample is not to be used."""
+        sample, register = sample_key(name), self.register
+        barcode = _BARCODE.fullmatch(sample)
+        if sample in self._ignored or (barcode and barcode[3] not in _PRIMARY_TUMOUR_TYPES):
+            return True
+        # Where several patients have a sample "2", the name is no one sample's.
+        if sample in register.is_primary and len(register.owners.get(sample, ())) < 2:
+            return not register.is_primary[sample]
+        if sample in register.patients:
+            return False
+        return _NOT_PRIMARY_NAME.search(_AGAINST_NORMAL.sub("", sample)) is not None
+
+    def is_known(self, name: str) -> bool:
+        """True if some table names this patient or sample, or if it is a TCGA barcode."""
+        sample = sample_key(name)
+        found = self._pattern.search(clean(name)) if self._pattern else None
+        return (
+            any(sample in names for names in (self._samples, self.register.owners))
+            or spell_id((found and found[1]) or name) in self.register.named
+            or _BARCODE.fullmatch(sample) is not None
+        )
+
+    def _owner(self, name: str) -> str | None:
+        sample, register = sample_key(name), self.register
+        if sample in self._samples:
+            return self._samples[sample]
+        if self._pattern and (found := self._pattern.search(clean(name))):
+            is_normal = re.fullmatch(r"[-._ ]?N\d?", found.string[found.end(1) :], re.IGNORECASE)
+            return None if is_normal and not register.is_primary.get(sample) else found[1] or name
+        owners = set() if self.has_rules else register.owners.get(sample, set())
+        is_patient = sample in register.patients
+        if not owners or (is_patient and (len(owners) > 1 or sample in map(spell_id, owners))):
+            return None if sample in register.without_primary else clean(name)
+        origin = register.listed_in[sample]
+        if is_patient:
+            raise MmsubError(
+                f"{name!r} could be either a patient, or the sample that {origin} lists for "
+                f"patient {min(owners)}. If your other files name samples, add `patient_ids: "
+                "{table: {path: PATH}}` to the data file, with that table's path. If they name "
+                "patients, add `patient_ids: {pattern: '(.+)'}`."
+            )
+        if len(owners) > 1:
+            raise MmsubError(
+                f"{origin} lists the sample {name!r} for the patients {some(sorted(owners))}. "
+                "Correct it."
+            )
+        return min(owners)
 
 
 @dataclass

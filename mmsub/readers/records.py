@@ -2,18 +2,34 @@
 
 import difflib
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from mmsub._util.errors import MmsubError, Problems
+from mmsub.readers.headings import (
+    EVENT_HEADINGS,
+    ID_HEADINGS,
+    PATIENT_HEADINGS,
+    SAMPLE_HEADINGS,
+    SAMPLE_TYPE_HEADINGS,
+)
 from mmsub.readers.reading import PatientIds, Reading
-from mmsub.readers.sources import PatientIdRules, RecordsSource
+from mmsub.readers.sources import PickedRows, RecordsSource
 from mmsub.readers.spelling import heading_key, is_missing, is_summary, some, value_key
-from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS, SAMPLE_HEADINGS, Table, read_table
+from mmsub.readers.tables import Table, read_table
 
 _PROBLEMS_PER_COLUMN = 8
-_NOT_PRIMARY = re.compile("(?<!non)metasta|recurr|relapse|normal|xenograft|cellline|organoid")
+_NOT_PRIMARY = re.compile(
+    r"(?<!non)metasta|recurr|relapse|(?<!ab)normal(?!like|breastlike)|xenograft|cellline|organoid"
+    r"|germline|buffy|saliva|plasma|adjacent|nontumo|benign|healthy|control"
+    r"|^(?!primary).*blood|^(n|nat|met|pdx|pbmc)$"
+)
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+# What stands in the column of IDs in a row that describes the columns.
+_DESCRIPTION = re.compile(
+    r"\D*\b(id|identifier|number|barcode|code|name|string|text)\b\D*|CDE ID:.*|\{.ImportId.*",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -37,26 +53,24 @@ class Records:
 
     def __init__(self, source: RecordsSource, reading: Reading, headings: Sequence[str]) -> None:
         self.reading = reading
-        self.tables = [
-            read_table(path, source, headings=headings, name=reading.name) for path in source.path
-        ]
+        self.tables = open_tables(source, headings, reading.name)
         self.origin = " and ".join(table.origin for table in self.tables)
-        # Of several tables, only some may need `id_column`.
-        stated = [table for table in self.tables if table.find([source.id_column or ""])]
         self._patients = [
-            _patients(table, source.id_column if table in stated or not stated else None, reading)
-            for table in self.tables
+            _patients(table, id_column, source, reading)
+            for table, id_column in zip(self.tables, id_columns(self.tables, source), strict=True)
         ]
         self.patients = sorted({p for rows in self._patients for p in rows if p is not None})
         self.headings = [heading for table in self.tables for heading in table.headings]
 
     def find(self, headings: Sequence[str], *, named_by_site: bool = False) -> list[Column]:
         """The only way to a column's cells. The policy holds unless the data file names it."""
-        columns = [
-            Column(table, index, patients)
-            for table, patients in zip(self.tables, self._patients, strict=True)
-            for index in table.find(headings)
-        ]
+        columns = []
+        for table, patients in zip(self.tables, self._patients, strict=True):
+            if found := table.find(headings):
+                columns += [Column(table, index, patients) for index in found]
+            else:
+                questions = filter(None, map(table.ticked, headings))
+                columns += [Column(question, 0, patients) for question in questions]
         if not named_by_site:
             self.reading.check_allowed((column.heading for column in columns), self.origin)
         return columns
@@ -95,10 +109,51 @@ class Records:
                         problems.append(
                             f"{column.table.where(row, column.index)}: patient {patient} has "
                             f"{cell!r}, but {other.table.rows[other_row][other.index]!r} in "
-                            f"{other.table.where(other_row, other.index)}. Keep the right one."
+                            f"{other.table.where(other_row, other.index)}. {_choose(column, other)}"
                         )
         _report(problems, f"{self.origin}, column {columns[0].heading!r}", self.reading)
         return values
+
+
+def _choose(one: Column, other: Column) -> str:
+    if heading_key(one.heading) == heading_key(other.heading):
+        return "Keep the right one."
+    return "Keep the right one, or name one of the two as its `column` in the data file."
+
+
+def open_tables(source: PickedRows, headings: Sequence[str], name: str) -> list[Table]:
+    """The source's tables, with only the rows that it picks."""
+    paths = source.path if isinstance(source.path, tuple) else [source.path]
+    hints = [*headings, *source.rows]
+    tables = [read_table(path, source, headings=hints, name=name) for path in paths]
+    origin = " and ".join(table.origin for table in tables)
+    for heading, values in source.rows.items():
+        columns = [table.column(at) for table in tables for at in table.find([heading])]
+        if not columns:
+            raise MmsubError(no_column(origin, heading, [h for t in tables for h in t.headings]))
+        found = {value_key(cell): cell for cells in columns for cell in dict.fromkeys(cells)}
+        if not found.keys() & set(map(value_key, values)):
+            raise MmsubError(
+                f"{origin} has no row with {some(values)} under {heading!r}. Under `rows:` in the "
+                f"data file, use any of {some(found.values(), 12)}."
+            )
+    return [_picked(table, source.rows) for table in tables]
+
+
+def _picked(table: Table, wanted: Mapping[str, Sequence[str]]) -> Table:
+    for heading, values in wanted.items():
+        keys = set(map(value_key, values))
+        for at in table.find([heading]):
+            kept = [row for row, cell in enumerate(table.column(at)) if value_key(cell) in keys]
+            rows, numbers = [table.rows[r] for r in kept], [table.row_numbers[r] for r in kept]
+            table = replace(table, rows=rows, row_numbers=numbers)
+    return table
+
+
+def id_columns(tables: Sequence[Table], source: PickedRows) -> list[str | None]:
+    """Of several tables, only some may need the source's `id_column`."""
+    stated = [table for table in tables if table.find([source.id_column or ""])]
+    return [source.id_column if table in stated or not stated else None for table in tables]
 
 
 def no_column(origin: str, heading: str, headings: Sequence[str]) -> str:
@@ -131,43 +186,102 @@ def check_id(name: str, where: str) -> None:
     if is_missing(name):
         raise MmsubError(
             f"{where} has values but no ID. "
-            "Fill it in, or delete it if it is no patient's, such as units."
+            "Fill it in. If it is no patient's, move its headings to the header and delete it."
         )
     if _ROUNDED_ID.fullmatch(name):
         raise MmsubError(f"{where}: a spreadsheet rounded the ID {name}. Export the IDs as text.")
 
 
-def _primary_rows(table: Table) -> list[bool]:
-    kinds = [table.column(column) for column in table.find(["sample type"])]
-    return [
-        not any(_NOT_PRIMARY.search(value_key(cells[row])) for cells in kinds)
-        for row in range(len(table.rows))
-    ]
+def primary_rows(table: Table, headings: Sequence[str], source: PickedRows) -> list[bool | None]:
+    """Whether the columns `headings` call each row a primary tumour. None if they say nothing.
+
+    A row that the data file picks by such a column counts as one.
+    """
+    verdicts: list[bool | None] = [None] * len(table.rows)
+    picked = table.find(list(source.rows))
+    for at in table.find(headings):
+        cells = table.column(at)
+        says = {
+            cell: at in picked or not _NOT_PRIMARY.search(value_key(cell))
+            for cell in set(cells)
+            if not is_missing(cell)
+        }
+        for row, cell in enumerate(cells):
+            if cell in says and verdicts[row] is not False:
+                verdicts[row] = says[cell]
+    return verdicts
 
 
-def _patients(table: Table, id_column: str | None, reading: Reading) -> list[str | None]:
-    column = find_id_column(table.origin, table.headings, id_column)
+def is_annotation(cells: Sequence[str], name: str) -> bool:
+    """True for a row of notes, summaries or descriptions. `name` stands in its column of IDs."""
+    # A lone cell is a footnote, unless it could be the ID of a patient without values.
+    if cells[0].strip() and (" " in name or not name) and sum(bool(c.strip()) for c in cells) == 1:
+        return True
+    if is_summary(name or cells[0].strip()) or heading_key(name) in ID_HEADINGS:
+        return True
+    is_described = _DESCRIPTION.fullmatch(name.replace("_", " ")) is not None
+    return is_described and not any(cell.strip()[:1].isdigit() for cell in cells)
+
+
+def _id_column(table: Table, stated: str | None, ids: PatientIds) -> int:
+    """Without a usual heading, it is the one column that holds the other tables' IDs."""
+    if stated is None and ids.register.named and not table.find(ID_HEADINGS):
+        matching = []
+        for at in range(len(table.headings)):
+            # Numbers further right, such as ages, can match by chance.
+            names = {name for name in table.column(at) if not (at and name.isdecimal())} - {""}
+            if 2 * sum(map(ids.is_known, names)) > max(1, len(names)):
+                matching.append(at)
+        if len(matching) == 1:
+            return matching[0]
+    return find_id_column(table.origin, table.headings, stated)
+
+
+def _patients(
+    table: Table, id_column: str | None, source: PickedRows, reading: Reading
+) -> list[str | None]:
+    column = _id_column(table, id_column, reading.ids)
     names = table.column(column)
-    samples = table.column(next(iter(table.find(SAMPLE_HEADINGS)), column))
-    is_sample = table.keys[column] not in PATIENT_HEADINGS
+    sample_column = next(iter(table.find(SAMPLE_HEADINGS)), None)
+    samples = names if sample_column is None else table.column(sample_column)
+    # Beside a column of samples, the IDs are patients' unless the data file has rules for them.
+    is_sample = table.keys[column] not in PATIENT_HEADINGS and (
+        sample_column in (None, column) or reading.ids.has_rules
+    )
+    primary = primary_rows(table, (*SAMPLE_TYPE_HEADINGS, *EVENT_HEADINGS), source)
     patients: list[str | None] = []
     bad_ids = Problems()
-    for row, is_primary in enumerate(_primary_rows(table)):
+    for row, name in enumerate(names):
         patient = None
-        # A lone cell is a footnote, unless it could be the ID of a patient without values.
-        is_lone = sum(bool(cell.strip()) for cell in table.rows[row]) == 1
-        is_note = is_lone and (" " in names[row] or not names[row]) and table.rows[row][0].strip()
-        if is_note or is_summary(names[row]):
-            reading.count("rows of notes or totals, skipped")
-        elif is_primary and reading.ids.patient_of(samples[row]) is not None:
-            with bad_ids.caught():
-                check_id(names[row], table.where(row, column))
-                patient = reading.patient_of(names[row], is_sample=is_sample)
-        else:
+        if is_annotation(table.rows[row], name):
+            reading.count("rows of notes, descriptions or summaries, skipped")
+        elif primary[row] is False or (
+            samples is not names and reading.ids.is_left_out(samples[row])
+        ):
             reading.left_out.add(samples[row])
+        else:
+            with bad_ids.caught():
+                check_id(name, table.where(row, column))
+                patient = reading.patient_of(name, is_sample=is_sample)
         patients.append(patient if reading.wants(patient) else None)
     _report(bad_ids.found, f"{table.origin}, column {table.headings[column]!r}", reading)
+    _check_events(table, patients, source)
     return patients
+
+
+def _check_events(table: Table, patients: Sequence[str | None], source: PickedRows) -> None:
+    """What a later visit records may be unknown at diagnosis, so none is merged unasked."""
+    for at in set(table.find(EVENT_HEADINGS)) - set(table.find(list(source.rows))):
+        pairs = zip(patients, table.column(at), strict=True)
+        visits = dict.fromkeys(pair for pair in pairs if pair[0] and not is_missing(pair[1]))
+        if len(visits) > len({patient for patient, _ in visits}):
+            heading, events = table.headings[at], dict.fromkeys(event for _, event in visits)
+            raise MmsubError(
+                f"{table.origin} has several events for a patient under {heading!r}: "
+                f"{some(events, 12)}. Pick those that describe the diagnosis: add "
+                f"`rows: {{{heading!r}: [EVENT]}}` beside the path in the data file, or "
+                f"--rows {f'{heading}=EVENT'!r} to `mmsub init`."
+            )
 
 
 def _report(problems: Sequence[str], column: str, reading: Reading) -> None:
@@ -175,28 +289,3 @@ def _report(problems: Sequence[str], column: str, reading: Reading) -> None:
         reading.problems.add(problem)
     if (others := len(problems) - _PROBLEMS_PER_COLUMN) > 0:
         reading.problems.add(f"{column}: {others:,} more like these.")
-
-
-def read_patient_ids(rules: PatientIdRules) -> PatientIds:
-    samples: dict[str, str | None] = {}
-    if source := rules.table:
-        stated = [source.sample_column] if source.sample_column else []
-        table = read_table(source.path, source, headings=stated, name="patient_ids")
-        column = find_id_column(table.origin, table.headings, source.id_column, PATIENT_HEADINGS)
-        sample_columns = table.find(stated or SAMPLE_HEADINGS)
-        if not sample_columns:
-            cause = no_column(table.origin, source.sample_column or "sample_id", table.headings)
-            raise MmsubError(f"{cause} Name it as patient_ids.table.sample_column.")
-        patients, primary = table.column(column), _primary_rows(table)
-        for sample_column in sample_columns:
-            for row, sample in enumerate(table.column(sample_column)):
-                if is_missing(sample):
-                    continue
-                check_id(patients[row], table.where(row, column))
-                patient = patients[row] if primary[row] else None
-                if str(samples.setdefault(sample.upper(), patient)).upper() != str(patient).upper():
-                    raise MmsubError(
-                        f"{table.where(row, sample_column)}: {sample!r} is listed twice, "
-                        "differently. Keep the right row."
-                    )
-    return PatientIds(samples, pattern=rules.pattern, ignore=rules.ignore)

@@ -17,7 +17,13 @@ class TableSource(Settings):
     decimal: Literal[".", ","] | None = None
 
 
-class RecordsSource(TableSource):
+class PickedRows(TableSource):
+    """`rows` keeps only the rows that have one of the given values under each given heading."""
+
+    rows: dict[Text, Texts] = Field(default_factory=dict)
+
+
+class RecordsSource(PickedRows):
     """Tables with a row for each patient or sample. Several are joined by patient."""
 
     path: Annotated[tuple[PathOrFrame, ...], BeforeValidator(_as_list), Field(min_length=1)]
@@ -31,7 +37,7 @@ class Labels(RecordsSource):
     values: dict[Text, Text | None] = Field(default_factory=dict)
 
 
-class SampleTable(TableSource):
+class SampleTable(PickedRows):
     """Which patient each sample or slide belongs to. `id_column` holds the patients."""
 
     sample_column: Text | None = None

@@ -17,7 +17,11 @@ _KEPT_AS_TEXT = re.compile(r"""="(.*)"|'([^']+)""")
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 _NOT_A_WORD = re.compile(r"[\W_]+")
 _JOINERS = re.compile(r"[ _]|(?<=[a-z])(-(?=[a-z])|\.$)")
-_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "median")
+_SUMMARY = re.compile(
+    r"((grand |sub-?)?totals?|sum|mean|average|avg|median|mode|min(imum)?|max(imum)?|range|count"
+    r"|n|sd|s\.d|std|st(d|andard)?\.? ?dev(iation)?|se|sem|variance|iqr|(25|50|75)%)"
+    r"[.:]?( ?\(.*\)| ?[±=].*| (age|value|patients|cases|samples))?:?"
+)
 _BOOLEANS = {"true": "yes", "false": "no"}
 _MISSING = re.compile(
     r"[\[(<]?(|-+|\.|\?+|#?n[./]?a\.?|nan|nat|null|none|\\n|n[./]?d\.?|np|unk(nown)?|missing|pending"
@@ -71,7 +75,7 @@ def is_missing(value: str) -> bool:
 
 def is_summary(name: str) -> bool:
     """True for what stands in place of an ID in a row of totals, or in a pasted code fence."""
-    return name.startswith("```") or name.casefold().rstrip(":") in _SUMMARIES
+    return name.startswith("```") or _SUMMARY.fullmatch(name.casefold()) is not None
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:

@@ -6,16 +6,15 @@ import gzip
 import io
 import os
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from mmsub._util.errors import MmsubError
-from mmsub.readers.spelling import heading_key, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 # Real copy-number calls shrink about 100 times.
 MAX_EXPANSION = 400
 ANY_EXPANSION_BYTES = 32 << 20
-MAX_SHEET_ROWS = 1 << 20
+_BYTES_PER_CELL = 16
 _CELLS_PER_BATCH = 4_000_000
 CHUNK_BYTES = 4 << 20
 _DEFLATE_MAX_EXPANSION = 1032
@@ -31,7 +30,6 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _NOT_TABLES = {
     b"version https://git-lfs": "a Git LFS pointer, not the table. Run `git lfs pull`.",
-    b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook. Save it as .xlsx or CSV.",
     b"%PDF": "a PDF. Export the table as CSV.",
     b"<!doctype": "a web page, not a table. Download the file again.",
     b"<html": "a web page, not a table. Download the file again.",
@@ -57,58 +55,20 @@ def check_expansion(size: int, packed_size: int, origin: object) -> None:
         )
 
 
-def workbook_chunks(
+def _workbook_chunks(
     file: IO[bytes], path: Path, *, sheet: str | None, max_bytes: int
 ) -> Iterator[bytes]:
-    import openpyxl
+    from mmsub.readers.workbooks import workbook_rows
 
-    try:
-        sizes = [member.file_size for member in zipfile.ZipFile(file).infolist()]
-        # XML is slow to read, so a workbook may have less of it than a text file has text.
-        check_size(sum(sizes), max_bytes // 2, path)
-        check_expansion(sum(sizes), path.stat().st_size, path)
-        with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        chosen = _choose_sheet(book.worksheets, sheet, path)
-        chosen.reset_dimensions()  # some programs state them wrongly
-        for number, row in enumerate(chosen.iter_rows()):
-            if number > MAX_SHEET_ROWS:
-                raise ValueError("too many rows")
-            yield _line(map(_as_shown, row))
-    except MmsubError:
-        raise
-    except Exception as error:  # openpyxl passes on whatever a damaged file raises inside it
-        raise MmsubError(
-            f"{path} is a zip archive or a damaged workbook ({error}). "
-            "Unpack it, or save it again as .xlsx or CSV."
-        ) from None
-
-
-def _choose_sheet(sheets: list[Any], name: str | None, path: Path) -> Any:
-    if name is None:
-        found = [s for s in sheets if any(map(any, s.iter_rows(max_row=100, values_only=True)))]
-        found = found or sheets[:1]
-    else:
-        found = [s for s in sheets if s.title == name]
-        found = found or [s for s in sheets if heading_key(s.title) == heading_key(name)]
-    if len(found) != 1:
-        cause = "has several sheets" if name is None else f"has no sheet {name!r}"
-        raise MmsubError(
-            f"{path} {cause}. Add `sheet:` to the data file, or --sheet to `mmsub init`, with one "
-            f"of {some((s.title for s in sheets), 20)}."
-        )
-    return found[0]
-
-
-def _as_shown(cell: Any) -> str:
-    """A percentage and an ID with leading zeros are numbers with a format."""
-    if type(cell.value) in (int, float):
-        shown_as = cell.number_format or ""
-        if shown_as.endswith("%"):
-            return f"{cell.value * 100:.12g}%"
-        if not shown_as.strip("0"):
-            return _as_text(cell.value).zfill(len(shown_as))
-    return _as_text(cell.value)
+    if zipfile.is_zipfile(file):
+        with suppress(zipfile.BadZipFile):  # `workbook_rows` names a damaged file
+            size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            # XML is slow to read, so a workbook may have less of it than a text file has text.
+            check_size(size, max_bytes // 2, path)
+            check_expansion(size, path.stat().st_size, path)
+    check_size(path.stat().st_size, max_bytes, path)
+    for row in workbook_rows(file, path, sheet=sheet, max_cells=max_bytes // _BYTES_PER_CELL):
+        yield _line(map(_as_text, row))
 
 
 def _as_text(value: Any) -> str:
@@ -182,8 +142,8 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
             for magic, what in _NOT_TABLES.items():
                 if start.lower().startswith(magic.lower()):
                     raise MmsubError(f"{path} is {what}")
-            if start.startswith(b"PK\x03\x04"):
-                chunks = workbook_chunks(file, path, sheet=sheet, max_bytes=max_bytes)
+            if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                chunks = _workbook_chunks(file, path, sheet=sheet, max_bytes=max_bytes)
             elif start.startswith(b"PAR1"):
                 chunks = parquet_chunks(path, max_bytes=max_bytes)
             elif start.startswith(b"\x1f\x8b"):

@@ -1,189 +1,25 @@
-"""Reading a user's table as text, cell by cell. For a large table of numbers, see `matrices`."""
+"""A user's table as text, cell by cell. For a large table of numbers, see `matrices`."""
 
-import csv
-import io
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmsub._util.errors import MmsubError
+from mmsub.readers.headings import ID_HEADINGS
+from mmsub.readers.rows import MAX_ROWS, open_sheet, split_rows
 from mmsub.readers.sources import TableSource
-from mmsub.readers.spelling import clean, heading_key
-from mmsub.readers.streams import CHUNK_BYTES, file_chunks, frame_chunks
+from mmsub.readers.spelling import clean, heading_key, is_missing, value_key
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_LINE_BYTES = 16 << 20
-MAX_LINES_ABOVE_HEADER = 100
-_DELIMITERS = "\t;,|"
-_ROWS_TO_JUDGE = 30
-_BYTES_TO_JUDGE = 200_000
 MAX_TABLE_BYTES = 256 << 20
 MAX_TABLE_CELLS = 50_000_000
-MAX_ROWS = 1_100_000
-# Keys of headings, the most telling first.
-PATIENT_HEADINGS = (
-    *("patientid", "patientidentifier", "bcrpatientbarcode", "patientbarcode", "casesubmitterid"),
-    *("casessubmitterid", "submitterid", "patient", "caseid", "subjectid", "participantid"),
-    *("patientno", "patientnumber", "patid", "subject", "participant", "case", "pid", "mrn"),
-)
-SAMPLE_HEADINGS = (
-    *("sampleid", "sampleidentifier", "tumorsamplebarcode", "samplebarcode", "sample"),
-    *("samplename", "slideid", "slide", "filename", "barcode"),
-)
-ID_HEADINGS = (*PATIENT_HEADINGS, *SAMPLE_HEADINGS, "id")
-ROW_NUMBER_HEADINGS = ("", "unnamed0", "index", "row")
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """A table, opened as far as its header.
-
-    Attributes:
-        origin: What to call it in a message.
-        above: The rows above the header, split into cells.
-        first_row: The number, in the file, of the row after the header.
-        preview: The first few rows after the header.
-        blocks: All that follows the header, as UTF-8 in whole lines. It can be read once.
-    """
-
-    origin: str
-    headings: list[str]
-    delimiter: str
-    above: list[list[str]]
-    first_row: int
-    preview: list[list[str]]
-    blocks: Iterator[bytes]
-
-    @property
-    def named_width(self) -> int:
-        """The number of columns, without the empty ones that spreadsheets leave at the right."""
-        return max(column for column, heading in enumerate(self.headings) if heading) + 1
-
-
-def open_sheet(
-    path: Any, source: TableSource, *, keys: Collection[str], max_bytes: int, name: str = ""
-) -> Sheet:
-    """Open a file or a DataFrame. A row with a heading whose key is in `keys` is the header."""
-    if isinstance(path, Path):
-        origin, chunks = str(path), file_chunks(path, sheet=source.sheet, max_bytes=max_bytes)
-    else:
-        origin, chunks = f"The {name or 'given'} table", frame_chunks(path)
-    blocks = _whole_lines(chunks, origin)
-    start = next(blocks, b"")
-    lines = [line.decode() for line in _first_lines(start)]
-    if source.id_column:
-        keys = {*keys, heading_key(source.id_column)}
-    splits = {delimiter: _split(lines, delimiter) for delimiter in _DELIMITERS}
-    delimiter = max(splits, key=lambda delimiter: _fit(splits[delimiter], keys))
-    rows = splits[delimiter]
-    filled = [(end, cells) for end, cells in rows if any(cells)]
-    if not filled:
-        raise MmsubError(f"{origin} is empty. Export or copy it again.")
-    end, headings = _find_header(filled, keys, origin)
-    preview = [cells for row_end, cells in filled if row_end > end]
-    if not preview:
-        raise MmsubError(f"{origin} has a header but no rows. Export or copy it again.")
-    # R writes no heading over its row names. One row's spare cell must not shift all the others.
-    is_wider = all(len(cells) == len(headings) + 1 for cells in preview)
-    if is_wider and 2 * sum(bool(cells[-1]) for cells in preview) >= len(preview):
-        headings = ["", *headings]
-    return Sheet(
-        origin=origin,
-        headings=headings,
-        delimiter=delimiter,
-        above=[cells for row_end, cells in filled if row_end < end],
-        first_row=end + 1,
-        preview=preview,
-        blocks=chain([start.split(b"\n", end)[-1]], blocks),
-    )
-
-
-def _whole_lines(chunks: Iterable[bytes], origin: str) -> Iterator[bytes]:
-    pending = bytearray()
-    for chunk in chunks:
-        pending += chunk
-        # Holding back the last byte keeps a CR with its LF.
-        if len(pending) >= CHUNK_BYTES:
-            end = (pending.rfind(b"\n") + 1) or (pending.rfind(b"\r", 0, -1) + 1)
-            if end:
-                yield _unix_lines(bytes(memoryview(pending)[:end]))
-                del pending[:end]
-        if len(pending) > MAX_LINE_BYTES:
-            raise MmsubError(
-                f"{origin} has a line past the limit of {MAX_LINE_BYTES >> 20} MB. "
-                "Check that it is a table."
-            )
-    if pending:
-        yield _unix_lines(bytes(pending).removesuffix(b"\x1a"))
-
-
-def _unix_lines(text: bytes) -> bytes:
-    if b"\r" not in text:
-        return text
-    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-
-def _first_lines(block: bytes) -> Iterator[bytes]:
-    size = 0
-    most = MAX_LINES_ABOVE_HEADER + _ROWS_TO_JUDGE
-    for number, line in enumerate(block.split(b"\n", most)[:most]):
-        yield line + b"\n"
-        size += len(line)
-        if size > _BYTES_TO_JUDGE and number >= 10:
-            return
-
-
-def _split(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each row's last line number and its cells. A quote in a comment opens nothing."""
-    lines = [line.replace('"', "") if line.startswith("#") else line for line in lines]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    with suppress(csv.Error):  # the wrong delimiter makes a wide row one oversized cell
-        for cells in reader:
-            rows.append((reader.line_num, [cell.strip() for cell in cells]))
-    return rows
-
-
-def _has_key(cells: list[str], keys: Collection[str]) -> bool:
-    filled = [cell for cell in cells[:500] if cell]
-    return len(filled) > 1 and any(heading_key(cell) in keys for cell in filled)
-
-
-def _fit(rows: list[tuple[int, list[str]]], keys: Collection[str]) -> tuple[bool, int]:
-    """The right delimiter uncovers a known heading, and gives most rows the same width."""
-    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-    return any(_has_key(cells, keys) for _, cells in rows), max(widths.values(), default=0)
-
-
-def _find_header(
-    rows: list[tuple[int, list[str]]], keys: Collection[str], origin: str
-) -> tuple[int, list[str]]:
-    start = next((n for n, (_, cells) in enumerate(rows) if not cells[0].startswith("#")), 0)
-    widest = max(sum(map(bool, cells)) for _, cells in rows[start:])
-    if widest < 2:
-        raise MmsubError(
-            f"{origin} has only one column. Separate the columns by commas, semicolons or tabs."
-        )
-    # A header fills every column, bar perhaps the corner. A title does not.
-    full = (
-        n for n in range(start, len(rows)) if sum(map(bool, rows[n][1][1:])) >= max(1, widest - 2)
-    )
-    first_full = next(full)
-    keyed = [n for n in range(len(rows)) if _has_key(rows[n][1], keys)]
-    # The last comment may be the header itself, as in "#patient<tab>age".
-    candidates = [n for n in keyed if start <= n <= first_full + 3]
-    candidates.sort(key=lambda n: -sum(map(bool, rows[n][1][1:])))
-    if not candidates and start - 1 in keyed:
-        candidates = [start - 1]
-    end, cells = rows[candidates[0] if candidates else first_full]
-    return end, [clean(cell) for cell in cells]
+# As REDCap heads a checkbox: in a raw export, and in one with labels.
+_CHECKBOX = re.compile(r"(.+?)(?:___(.+)| ?\(choice=(.+)\))")
+_UNTICKED = ("0", "no", "unchecked")
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +46,21 @@ class Table:
         cleaned = {cell: clean(cell) for cell in set(cells)}
         return [cleaned[cell] for cell in cells]
 
+    def ticked(self, heading: str) -> Table | None:
+        """The checkboxes of the question `heading`, as one column of the choices ticked."""
+        boxes = {
+            column: box[2] or box[3]
+            for column, own in enumerate(self.headings)
+            if (box := _CHECKBOX.fullmatch(own)) and heading_key(box[1]) == heading_key(heading)
+        }
+        if not boxes:
+            return None
+        rows = [
+            [" + ".join(choice for column, choice in boxes.items() if _is_ticked(cells[column]))]
+            for cells in self.rows
+        ]
+        return replace(self, headings=[heading], rows=rows)
+
     def where(self, row: int, column: int) -> str:
         return f"{self.origin}, row {self.row_numbers[row]}, column {self.headings[column]!r}"
 
@@ -218,6 +69,10 @@ class Table:
 
         columns = {column: self.column(column) for column in range(len(self.headings))}
         return pd.DataFrame(columns).set_axis(self.headings, axis="columns")
+
+
+def _is_ticked(cell: str) -> bool:
+    return not is_missing(cell) and value_key(cell) not in _UNTICKED
 
 
 def read_table(
@@ -238,68 +93,3 @@ def read_table(
         rows.append(cells)
         numbers.append(number)
     return Table(sheet.origin, sheet.headings, sheet.delimiter, rows, numbers)
-
-
-def limited_blocks(sheet: Sheet, max_rows: int = MAX_ROWS) -> Iterator[bytes]:
-    rows = 0
-    for block in filter(None, sheet.blocks):
-        rows += block.count(b"\n")
-        if rows > max_rows:
-            raise MmsubError(
-                f"{sheet.origin} is past the limit of {max_rows:,} rows for such a table. "
-                "Keep only what the study needs."
-            )
-        yield block
-
-
-def split_rows(sheet: Sheet, max_rows: int = MAX_ROWS) -> Iterator[tuple[int, list[str]]]:
-    """The number and the cells of each row that holds anything, as wide as the header."""
-    line = ""
-
-    def lines() -> Iterator[str]:
-        nonlocal line
-        for block in limited_blocks(sheet, max_rows):
-            for line in io.StringIO(block.decode()):  # noqa: UP028
-                yield line
-
-    width, named = len(sheet.headings), sheet.named_width
-    short, keeps_empty_ends = "", False
-    reader = csv.reader(lines(), delimiter=sheet.delimiter, skipinitialspace=True)
-    number = sheet.first_row
-    try:
-        for cells in reader:
-            where = f"{sheet.origin}, row {number}"
-            following = sheet.first_row + reader.line_num
-            if following > number + 1:
-                _check_quotes(cells, sheet, where)
-            if "".join(cells[width:]).strip():
-                raise MmsubError(
-                    f"{where} has {len(cells)} cells under {width} headings. Put quotes round a "
-                    f"value that holds {sheet.delimiter!r}, or add the missing heading."
-                )
-            if 1 < len(cells) < named and not line.endswith("\n"):
-                raise MmsubError(f"{where} stops short, so the file is cut off. Copy it again.")
-            if 1 < len(cells) < named:
-                short = short or f"{where} has {len(cells)} cells under {named} headings."
-            elif len(cells) >= named and not cells[named - 1] and cells[0] and any(cells[1:]):
-                keeps_empty_ends = True
-            # Some programs drop the empty cells that end a row. Otherwise values may have shifted.
-            if short and keeps_empty_ends:
-                raise MmsubError(f"{short} Add the missing cell, even if it is empty.")
-            is_header = cells[:1] == sheet.headings[:1] and cells[:width] == sheet.headings
-            if "".join(cells).strip() and not is_header:
-                yield number, cells[:width] + [""] * (width - len(cells))
-            number = following
-    except csv.Error:
-        raise MmsubError(_open_quote(f"{sheet.origin}, row {number}")) from None
-
-
-def _check_quotes(cells: list[str], sheet: Sheet, where: str) -> None:
-    """A cell may hold several lines, but not whole rows: a stray quote has swallowed those."""
-    for cell in cells:
-        if "\n" in cell and cell.count(sheet.delimiter) >= len(sheet.headings) - 1:
-            raise MmsubError(_open_quote(where))
-
-
-def _open_quote(where: str) -> str:
-    return f'{where} opens a quote (") that it does not close. Close or remove it.'

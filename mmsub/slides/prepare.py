@@ -14,8 +14,8 @@ from mmsub._util.errors import MmsubError
 from mmsub._util.files import write_csv
 from mmsub._util.progress import progress
 from mmsub.data.data_file import DataLike, load_data
+from mmsub.data.loading import read_patient_ids
 from mmsub.readers.reading import PatientIds
-from mmsub.readers.records import read_patient_ids
 from mmsub.slides.cache import Entry, Record
 from mmsub.slides.settings import GraphSettings, PatchSettings, require_slides_extra
 from mmsub.slides.sources import SlideSource
@@ -59,7 +59,7 @@ def prepare_slides(
             "study, write `slides: FOLDER`. Ready features and graphs need no preparing."
         )
     require_slides_extra()
-    ids = read_patient_ids(data.patient_ids)
+    ids = read_patient_ids(data)
     # Every folder and download is checked before hours are spent on the first modality.
     plans = {
         name: _plan(study.modalities[name], source, study.device)

@@ -45,7 +45,7 @@ def test_two_decimal_marks_are_refused_until_one_is_stated(read, refusal, kind, 
 
 
 def test_a_mark_does_not_carry_over_to_a_later_block(refusal, monkeypatch):
-    monkeypatch.setattr("mmsub.readers.tables.CHUNK_BYTES", 16)
+    monkeypatch.setattr("mmsub.readers.rows.CHUNK_BYTES", 16)
     monkeypatch.setattr("mmsub.readers.streams.CHUNK_BYTES", 16)
     content = "id\tx\nP1\t4,5\n" + "".join(f"Q{n}\t1\n" for n in range(9)) + "P2\t1.234\n"
     assert "one decimal mark" in refusal("table", content)

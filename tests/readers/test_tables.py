@@ -119,7 +119,7 @@ BAD_FILES = {
     "web page": b"<!DOCTYPE html><p>Sign in",
     "not text": bytes(range(256)),
     "no rows": "patient_id,age\n",
-    "only one column": "patient_id age\nP1 55\n",
+    "only one column": "patient_id\nP1\n",
 }
 
 

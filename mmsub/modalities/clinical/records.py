@@ -8,10 +8,10 @@ from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.modalities.clinical.fields import ClinicalField, ClinicalSource, SiteField
 from mmsub.modalities.clinical.values import ValueReader
+from mmsub.readers.headings import ID_HEADINGS
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import Column, Records
 from mmsub.readers.spelling import clean, heading_key, outside, some
-from mmsub.readers.tables import ID_HEADINGS
 from mmsub.settings import unknown_name
 
 _REMARK = re.compile(r"\s*[(\[].*|[ _.]+(in[ _.]+)?(days|weeks|months|years|yrs)$", re.IGNORECASE)

@@ -12,6 +12,7 @@ import pyarrow.csv
 from mmsub._util.arrays import Floats, Integers
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import progress
+from mmsub.readers.rows import Sheet, split_rows
 from mmsub.readers.spelling import (
     clean,
     decimal_mark,
@@ -20,7 +21,6 @@ from mmsub.readers.spelling import (
     parse_number,
     value_key,
 )
-from mmsub.readers.tables import Sheet, split_rows
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 

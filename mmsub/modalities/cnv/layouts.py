@@ -15,6 +15,7 @@ from mmsub.modalities.cnv.genes import UNKNOWN_GENE, gene_table
 from mmsub.modalities.cnv.sample_sheets import SampleSheet
 from mmsub.modalities.cnv.scale import Caller, CnvSource
 from mmsub.modalities.cnv.segment_files import COPIES_HEADINGS, LOG2_HEADINGS
+from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS
 from mmsub.readers.matrices import (
     GENE_ANNOTATIONS,
     GENE_HEADINGS,
@@ -24,8 +25,8 @@ from mmsub.readers.matrices import (
 )
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import find_id_column
+from mmsub.readers.rows import Sheet
 from mmsub.readers.spelling import heading_key, some
-from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS, Sheet
 
 MAX_CALLS = 1 << 30
 _CALL_HEADINGS = ("value", "call", "cna", "cnv", "alteration")

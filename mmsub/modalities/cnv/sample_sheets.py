@@ -9,12 +9,13 @@ import numpy as np
 from mmsub._util.arrays import Integers
 from mmsub._util.errors import MmsubError
 from mmsub.modalities.cnv.columns import Rows, find_column
+from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS
 from mmsub.readers.matrices import open_matrix, patients_of
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import find_id_column
+from mmsub.readers.rows import Sheet
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import heading_key
-from mmsub.readers.tables import ID_HEADINGS, PATIENT_HEADINGS, Sheet
 
 _SAMPLE_HEADINGS = (*ID_HEADINGS, "gdcaliquot", "gdcaliquotid", "trackname")
 

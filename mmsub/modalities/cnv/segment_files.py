@@ -17,8 +17,8 @@ from mmsub.modalities.cnv.sample_sheets import SampleSheet, open_samples, origin
 from mmsub.modalities.cnv.scale import CopyNumberSource, Scale, check_values
 from mmsub.readers.matrices import GENE_HEADINGS, disagreement
 from mmsub.readers.reading import Reading
+from mmsub.readers.rows import Sheet
 from mmsub.readers.spelling import parse_number
-from mmsub.readers.tables import Sheet
 
 MAX_SEGMENTS = 50_000_000
 CHROMOSOME_HEADINGS = ("chromosome", "chrom", "chr", "contig", "seqnames")
