@@ -89,7 +89,7 @@ def conclude(hospital: HospitalFolder) -> None:
         cohort = read_local_cohort(agreement.study, profile.data, held)
         return Site(profile.name, agreement.study, cohort)
 
-    job_of(agreement).conclude(hospital.results, open_site)
+    job_of(agreement).conclude(agreement, hospital.results, open_site)
 
 
 def _note_gap(

@@ -14,6 +14,8 @@ from mmsub.learning.outputs import combination_names
 ALL = 0
 ALL_NAME = "all available"
 PLAIN_NAME = "all available, by a plain sum"
+# A class with at least this share of the call's probability is about as likely.
+CLOSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Calibration:
         set_sharpness: The factor at which the thresholds were measured. A private training has
             one release for both, so it measures them before it knows `sharpness`.
         usual_size: The mean number of modalities that a held-out patient had.
+        offsets: By classes: what a site's recalibration adds to the sharpened logits. A set's
+            promise holds within each class, whatever the class shares, so sets ignore them.
     """
 
     combinations: Integers
@@ -33,6 +37,7 @@ class Calibration:
     thresholds: Floats
     set_sharpness: Floats
     usual_size: float
+    offsets: Floats | None = None
 
     @classmethod
     def none(cls) -> Calibration:
@@ -45,23 +50,35 @@ class Calibration:
         return cls(**values)
 
     def bundle(self) -> ArrayBundle:
-        return ArrayBundle(vars(self))
+        return ArrayBundle({name: value for name, value in vars(self).items() if value is not None})
 
     def factors(self, combinations: Integers) -> Floats:
         """Each patient's sharpness."""
         return self.sharpness[self._rows(combinations)]
 
+    def logits(self, logits: Floats, combinations: Integers) -> Floats:
+        sharpened = logits * self.factors(combinations)[:, None]
+        return sharpened if self.offsets is None else sharpened + self.offsets
+
     def probabilities(self, logits: Floats, combinations: Integers) -> Floats:
-        return softmax(logits * self.factors(combinations)[:, None])
+        return softmax(self.logits(logits, combinations))
+
+    def set_scores(self, logits: Floats, combinations: Integers) -> Floats:
+        """The probabilities that the thresholds apply to."""
+        return softmax(logits * self.set_sharpness[self._rows(combinations), None])
+
+    def thresholds_for(self, combinations: Integers) -> Floats:
+        """Patients by classes."""
+        distinct, which = np.unique(combinations, return_inverse=True)
+        found = np.zeros((len(distinct), self.thresholds.shape[1]))
+        for row, combination in zip(found, distinct, strict=True):
+            row[:] = self._thresholds(combination)
+        return found[which]
 
     def sets(self, logits: Floats, combinations: Integers) -> Mask:
         """Patients by classes. The predicted class is always in the set."""
-        scores = softmax(logits * self.set_sharpness[self._rows(combinations), None])
-        distinct, which = np.unique(combinations, return_inverse=True)
-        members = np.zeros(scores.shape, dtype=bool)
-        for number, combination in enumerate(distinct):
-            members[which == number] = scores[which == number] >= self._thresholds(combination)
-        members[np.arange(len(scores)), scores.argmax(axis=1)] = True
+        members = self.set_scores(logits, combinations) >= self.thresholds_for(combinations)
+        members[np.arange(len(logits)), self.logits(logits, combinations).argmax(axis=1)] = True
         return members
 
     def _rows(self, combinations: Integers) -> Integers:
@@ -81,6 +98,11 @@ class Calibration:
         way = (np.bitwise_count(combination) - sizes.max()) / (self.usual_size - sizes.max())
         # A threshold rises late with the evidence, and a straight line covered rare classes badly.
         return careful + min(way, 1) ** 3 * (shared - careful)
+
+
+def contenders(probabilities: Floats) -> Mask:
+    """Patients by classes: the call, and each class that is about as likely."""
+    return probabilities >= CLOSE * probabilities.max(axis=1, keepdims=True)
 
 
 @dataclass(frozen=True)

@@ -1,53 +1,64 @@
-"""Counts that add up over sites, and the metrics, 95% intervals and curves that follow."""
+"""Counts that add up over sites, and the metrics and curves that follow from them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mmsub._util.arrays import Arrays, Floats, Integers, Shapes
-from mmsub.assessment.metrics import (
-    CONFIDENCE_BINS,
-    SMALLEST_PROBABILITY,
-    auc_from_counts,
-    calibration_error,
-    reliability,
-)
+from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes
+from mmsub.assessment.intervals import aucs, mean_loss, mean_of_shares, proportion
 
+CONFIDENCE_BINS = 10
+SMALLEST_PROBABILITY = 1e-15
 # In log-odds, finest where the classes overlap. Finer bins would come closer to listing patients.
 _LOG_ODDS = 1.5 * np.sinh(np.linspace(-2.6, 2.6, 127))
 EDGES = np.concatenate([[0], 1 / (1 + np.exp(-_LOG_ODDS)), [1]])
-_Z = 1.96
 
 
-def histogram_shapes(classes: int) -> Shapes:
+def histogram_shapes(classes: int, bins: int = len(EDGES) - 1) -> Shapes:
     return {
         "confusion": (classes, classes),
-        "positives": (classes, len(EDGES) - 1),
-        "everyone": (classes, len(EDGES) - 1),
+        "positives": (classes, bins),
+        "everyone": (classes, bins),
         "reliability": (3, CONFIDENCE_BINS),
         "loss": (2,),
     }
 
 
-def histograms_of(labels: Integers, probabilities: Floats) -> Arrays:
+def own_cuts(probabilities: Floats) -> Floats:
+    """Cuts that give each value a bin, so that the figures are exact. They list the patients."""
+    return np.sort(probabilities, axis=0)[1:].T
+
+
+def bins_of(probabilities: Floats, cuts: Floats = EDGES[1:-1]) -> Integers:
+    """Patients by classes. `cuts` lie between the bins, in one row or in one for each class."""
+    cuts = np.broadcast_to(cuts, (probabilities.shape[1], cuts.shape[-1]))
+    found = [np.searchsorted(*own, side="right") for own in zip(cuts, probabilities.T, strict=True)]
+    return np.column_stack(found)
+
+
+def histograms_of(labels: Integers, probabilities: Floats, cuts: Floats = EDGES[1:-1]) -> Arrays:
     """Count the patients.
 
     Returns:
         `confusion`: Labels by predictions.
         `positives`, `everyone`: For each class, its probability's histogram among its own patients
             and among all.
-        `reliability`: As `metrics.reliability` gives it.
+        `reliability`: For each bin of confidence: its patients, their summed confidence, and those
+            called right.
         `loss`: The sum of the log-losses, and of their squares.
     """
-    classes, bins, patients = probabilities.shape[1], len(EDGES) - 1, np.arange(len(labels))
-    cells = np.arange(classes) * bins + np.searchsorted(EDGES[1:-1], probabilities, side="right")
+    classes, bins, patients = probabilities.shape[1], cuts.shape[-1] + 1, np.arange(len(labels))
+    cells = np.arange(classes) * bins + bins_of(probabilities, cuts)
     losses = -np.log(probabilities[patients, labels].clip(SMALLEST_PROBABILITY))
+    confidence, calls = probabilities.max(axis=1), probabilities.argmax(axis=1)
+    sureness = (confidence * CONFIDENCE_BINS).astype(np.intp).clip(max=CONFIDENCE_BINS - 1)
+    weights = (None, confidence, calls == labels)
     return {
-        "confusion": _counts(labels * classes + probabilities.argmax(axis=1), classes, classes),
+        "confusion": _counts(labels * classes + calls, classes, classes),
         "positives": _counts(cells[patients, labels], classes, bins),
         "everyone": _counts(cells.ravel(), classes, bins),
-        "reliability": reliability(labels, probabilities),
+        "reliability": np.array([np.bincount(sureness, row, CONFIDENCE_BINS) for row in weights]),
         "loss": np.array([losses.sum(), losses @ losses]),
     }
 
@@ -56,79 +67,104 @@ def _counts(cells: Integers, rows: int, columns: int) -> Integers:
     return np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
 
 
-class Estimate(NamedTuple):
-    """A share. Its interval lies about `centre`, which is pulled in where patients are few."""
-
-    value: float
-    centre: float
-    deviation: float
-
-    @property
-    def interval(self) -> list[float]:
-        reach = _Z * self.deviation
-        low, high = min(self.centre - reach, self.value), max(self.centre + reach, self.value)
-        return [max(low, 0), min(high, 1)]
-
-
-def proportion(hits: float, misses: float, noise: tuple[float, float] = (0, 0)) -> Estimate:
-    """Agresti and Coull's interval, widened by the variances of the noise in the two counts."""
-    hits, misses = max(float(hits), 0), max(float(misses), 0)
-    patients = hits + misses + 4
-    centre = (hits + 2) / patients
-    from_noise = (noise[0] * (1 - centre) ** 2 + noise[1] * centre**2) / patients**2
-    value = hits / (hits + misses) if hits + misses else centre
-    return Estimate(value, centre, float(np.sqrt(centre * (1 - centre) / patients + from_noise)))
-
-
 def metrics_of(
     histograms: Arrays, classes: Sequence[str], deviations: Mapping[str, float] | None = None
 ) -> dict[str, Any]:
-    """The keys of `metrics.score`, with curves. `deviations` is the noise in each cell."""
+    """Figures, their 95% intervals and curves, as JSON. `deviations` is the noise in each cell.
+
+    A figure that is undefined, such as the recall of a class with no patient, is None.
+    """
     noise = {name: (deviations or {}).get(name, 0) ** 2 for name in histograms}
     confusion, count, cell = histograms["confusion"], len(classes), noise["confusion"]
     sizes, right = confusion.sum(axis=1), confusion.diagonal()
-    accuracy = proportion(
-        right.sum(), sizes.sum() - right.sum(), (count * cell, count * (count - 1) * cell)
-    )
-    recalls = {
-        name: proportion(right[c], sizes[c] - right[c], (cell, (count - 1) * cell))
-        for c, name in enumerate(classes)
-        if sizes[c] >= 0.5
-    }
+
+    def by_class(totals: Floats) -> dict[str, Any]:
+        return {
+            name: proportion(right[c], totals[c] - right[c], (cell, (count - 1) * cell))
+            for c, name in enumerate(classes)
+            if totals[c] >= 0.5
+        }
+
     positives, negatives = histograms["positives"], histograms["everyone"] - histograms["positives"]
     ranked = [c for c in range(count) if min(positives[c].sum(), negatives[c].sum()) >= 0.5]
-    aucs = {classes[c]: _auc(positives[c], negatives[c], noise) for c in ranked}
-    shares = {
-        "accuracy": accuracy,
-        "balanced_accuracy": _mean(list(recalls.values()), independent=True),
-        "macro_auc": _mean(list(aucs.values()), independent=False),
+    own_aucs, macro_auc = aucs(
+        positives[ranked],
+        negatives[ranked],
+        (noise["positives"], noise["positives"] + noise["everyone"]),
+    )
+    of_classes = {
+        "recall": by_class(sizes),
+        "precision": by_class(confusion.sum(axis=0)),
+        "auc": {classes[c]: found for c, found in zip(ranked, own_aucs, strict=True)},
     }
-    loss, loss_interval = (None, None) if deviations else _log_loss(histograms["loss"], sizes.sum())
+    is_exact = not deviations and sizes.sum() > 0
+    overall = {
+        "accuracy": proportion(
+            right.sum(), sizes.sum() - right.sum(), (count * cell, count * (count - 1) * cell)
+        ),
+        "balanced_accuracy": mean_of_shares(list(of_classes["recall"].values()), count),
+        "macro_auc": macro_auc,
+        "log_loss": mean_loss(*histograms["loss"], patients=sizes.sum()) if is_exact else None,
+    }
+    binned, confidence, hits = histograms["reliability"]
     return {
         "patients": max(round(sizes.sum()), 0),
         "class_counts": dict(zip(classes, _whole(sizes), strict=True)),
-        **{name: share and share.value for name, share in shares.items()},
-        "log_loss": loss,
-        "calibration_error": None if deviations else calibration_error(histograms["reliability"]),
-        "recall": {name: recalls[name].value if name in recalls else None for name in classes},
-        "auc": {name: aucs[name].value if name in aucs else None for name in classes},
+        **{name: found and found.value for name, found in overall.items()},
+        "calibration_error": float(abs(confidence - hits).sum() / sizes.sum())
+        if is_exact
+        else None,
+        **{
+            name: {label: found[label].value if label in found else None for label in classes}
+            for name, found in of_classes.items()
+        },
         "confusion": _whole(confusion),
         "intervals": {
-            **{name: share and share.interval for name, share in shares.items()},
-            "log_loss": loss_interval,
-            "recall": {name: recall.interval for name, recall in recalls.items()},
+            **{name: found and found.interval for name, found in overall.items()},
+            **{
+                name: {label: own.interval for label, own in found.items()}
+                for name, found in of_classes.items()
+            },
         },
         "curves": {
             "roc": {classes[c]: _roc(positives[c], negatives[c]) for c in ranked},
             "reliability": [
-                [
-                    float(confidence / patients),
-                    float(np.clip(hits / patients, 0, 1)),
-                    round(patients),
-                ]
-                for patients, confidence, hits in histograms["reliability"].T
-                if patients >= 0.5
+                [float(summed / size), float(np.clip(own / size, 0, 1)), round(size)]
+                for size, summed, own in zip(binned, confidence, hits, strict=True)
+                if size >= 0.5
             ],
+        },
+    }
+
+
+def set_counts(labels: Integers, sets: Mask, uncertain: Mask) -> Arrays:
+    """`covered` is each class's patients whose set holds it, and those whose set does not."""
+    missed = ~sets[np.arange(len(labels)), labels]
+    return {
+        "covered": _counts(2 * labels + missed, sets.shape[1], 2),
+        "set_sizes": sets.sum(),
+        "uncertain": uncertain.sum(),
+    }
+
+
+def sets_of(counts: Arrays, classes: Sequence[str], deviation: float = 0) -> dict[str, Any]:
+    """How often prediction sets hold the label, and how large they are, from `set_counts`."""
+    covered, cell, count = counts["covered"], deviation**2, len(classes)
+    overall = proportion(*covered.sum(axis=0), noise=(count * cell, count * cell))
+    own = {
+        name: proportion(*row, noise=(cell, cell))
+        for name, row in zip(classes, covered, strict=True)
+        if row.sum() >= 0.5
+    }
+    patients = max(covered.sum(), 1)
+    return {
+        "coverage": overall.value,
+        "class_coverage": {name: own[name].value if name in own else None for name in classes},
+        "mean_size": float(np.clip(counts["set_sizes"] / patients, 1, count)),
+        "uncertain": float(np.clip(counts["uncertain"] / patients, 0, 1)),
+        "intervals": {
+            "coverage": overall.interval,
+            "class_coverage": {name: found.interval for name, found in own.items()},
         },
     }
 
@@ -142,43 +178,13 @@ def without_curves(found: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name != "curves"}
 
 
-def _auc(positives: Floats, negatives: Floats, noise: Mapping[str, float]) -> Estimate:
-    """DeLong's variance, with each cell's noise added to its count's."""
-    auc = float(np.clip(auc_from_counts(positives, negatives), 0, 1))
-    beaten = ((negatives.cumsum() - negatives / 2) / negatives.sum()).clip(0, 1)
-    beating = (1 - (positives.cumsum() - positives / 2) / positives.sum()).clip(0, 1)
-    variance = sum(
-        (counts.clip(0) + added) @ (share - auc) ** 2 / counts.sum() ** 2
-        for counts, share, added in (
-            (positives, beaten, noise["positives"]),
-            (negatives, beating, noise["positives"] + noise["everyone"]),
-        )
-    )
-    # A few patients in perfect order have no variance, but one more could move the AUC this far.
-    least = 0.5 / (min(positives.sum(), negatives.sum()) + 1)
-    return Estimate(auc, auc, float(max(np.sqrt(variance), least)))
-
-
-def _mean(estimates: Sequence[Estimate], *, independent: bool) -> Estimate | None:
-    """Totals do not show how the classes' AUCs move together, so they get the widest case."""
-    if not estimates:
-        return None
-    values, centres, deviations = np.array(estimates).T
-    deviation = np.linalg.norm(deviations, ord=2 if independent else 1) / len(values)
-    return Estimate(float(values.mean()), float(centres.mean()), float(deviation))
-
-
-def _log_loss(sums: Floats, patients: float) -> tuple[float, list[float]]:
-    mean, mean_square = (sums / patients).tolist()
-    reach = _Z * float(max(mean_square - mean**2, 0) / patients) ** 0.5
-    return mean, [max(mean - reach, 0), mean + reach]
-
-
 def _roc(positives: Floats, negatives: Floats) -> list[list[float]]:
-    """False and true positive rates. Noise could make them fall, so they are kept rising."""
+    """False and true positive rates at the corners. Noise could make them fall, so they rise."""
     counts = np.column_stack([negatives, positives])[::-1]
-    rates = (counts.cumsum(axis=0) / counts.sum(axis=0)).clip(0, 1)
-    return [[0, 0], *np.maximum.accumulate(rates)[counts.any(axis=1)].round(4).tolist()]
+    counts = counts[counts.any(axis=1)]
+    rates = np.maximum.accumulate((counts.cumsum(axis=0) / counts.sum(axis=0)).clip(0, 1))
+    goes_straight_on = np.append(((counts[1:] == 0) & (counts[:-1] == 0)).any(axis=1), False)
+    return [[0, 0], *rates[~goes_straight_on].round(4).tolist()]
 
 
 def _whole(counts: Floats) -> list[Any]:

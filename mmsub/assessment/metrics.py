@@ -1,36 +1,96 @@
-"""Figures from patients' labels and probabilities, with bootstrap intervals."""
+"""Figures from patients' own labels and probabilities, where those are at hand."""
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmsub._util.arrays import Arrays, Floats, Integers, Mask
+from mmsub._util.arrays import Arrays, Floats, Integers
+from mmsub.assessment.histograms import histograms_of, metrics_of, own_cuts, without_curves
+from mmsub.assessment.intervals import Z, auc_from_counts
 
 _RESAMPLES = 1000
 _CELLS_AT_ONCE = 1 << 20
-CONFIDENCE_BINS = 10
 _CONFIDENT_SHARE = 0.6
-SMALLEST_PROBABILITY = 1e-15
 
 
 def score(labels: Integers, probabilities: Floats, classes: Sequence[str]) -> dict[str, Any]:
-    """Figures and their 95% intervals, as JSON. Patients with NaN probabilities are left out.
+    """The exact figures of `metrics_of`. Patients with NaN probabilities are left out."""
+    return without_curves(score_with_curves(labels, probabilities, classes))
 
-    A figure that is undefined, such as the recall of a class with no patient, is None.
-    """
+
+def score_with_curves(
+    labels: Integers, probabilities: Floats, classes: Sequence[str]
+) -> dict[str, Any]:
     scored = ~np.isnan(probabilities).any(axis=1)
     labels, probabilities = labels[scored], probabilities[scored]
-    exact = weighted_metrics(labels, probabilities, np.ones((1, len(labels))))
-    draws = bootstrap(labels, probabilities)
-    return {
-        "patients": len(labels),
-        **_as_json({name: values[0] for name, values in exact.items()}, classes),
-        "calibration_error": calibration_error(reliability(labels, probabilities)),
-        "intervals": _as_json({name: interval(values) for name, values in draws.items()}, classes),
+    return metrics_of(histograms_of(labels, probabilities, own_cuts(probabilities)), classes)
+
+
+def confident_accuracy(labels: Integers, probabilities: Floats) -> float:
+    """The accuracy of the most confident 60% of the calls."""
+    surest = np.argsort(-probabilities.max(axis=1), kind="stable")
+    surest = surest[: math.ceil(_CONFIDENT_SHARE * len(labels))]
+    return float((probabilities[surest].argmax(axis=1) == labels[surest]).mean())
+
+
+def gain(labels: Integers, one: Floats, other: Floats) -> dict[str, dict[str, Any]]:
+    """The figures of `one` less those of `other` on the same patients, with paired 95% intervals.
+
+    As in Bonett and Price's interval, one more patient on each side is taken to differ. Otherwise
+    two models that agree on a few patients would be declared the same.
+    """
+    found, others = {}, _influences(labels, other)
+    for name, (value, influence, step) in _influences(labels, one).items():
+        difference = float(value - others[name][0])
+        reach = Z * math.sqrt(((influence - others[name][1]) ** 2).sum() + 2 * step**2)
+        interval = [max(difference - reach, -1), min(difference + reach, 1)]
+        found[name] = {"value": difference, "interval": interval}
+    return found
+
+
+def losses(labels: Integers, fused: Floats, without: Mapping[str, Floats]) -> dict[str, Any]:
+    """For each modality, the `gain` from it among those whose probabilities `without` it exist."""
+    found = {}
+    for name, probabilities in without.items():
+        if (known := ~np.isnan(probabilities).any(axis=1)).any():
+            lost = gain(labels[known], fused[known], probabilities[known])
+            found[name] = {"patients": int(known.sum()), **lost}
+    return found
+
+
+def _influences(labels: Integers, probabilities: Floats) -> dict[str, tuple[float, Floats, float]]:
+    """Each figure, each patient's part in its error, and how far one patient can move it."""
+    right, sizes = probabilities.argmax(axis=1) == labels, np.bincount(labels)
+    present = np.flatnonzero(sizes)
+    recalls, weights = np.bincount(labels, right) / sizes.clip(1), 1 / sizes.clip(1) / len(present)
+    step = float(np.sqrt((weights[present] ** 2).mean()))
+    found = {
+        "accuracy": (right.mean(), (right - right.mean()) / len(right), 1 / len(right)),
+        "balanced_accuracy": (
+            recalls @ (weights * sizes),
+            (right - recalls[labels]) * weights[labels],
+            step,
+        ),
     }
+    if len(present) > 1:
+        auc, influence = 0.0, np.zeros(len(labels))
+        for label in present:
+            own, scores = labels == label, probabilities[:, label]
+            beaten, beating = _ranks(scores[own], scores[~own]), _ranks(-scores[~own], -scores[own])
+            auc += beaten.mean()
+            influence[own] += (beaten - beaten.mean()) / len(beaten)
+            influence[~own] += (beating - beating.mean()) / len(beating)
+        found["macro_auc"] = (auc / len(present), influence / len(present), step / 2)
+    return found
+
+
+def _ranks(scores: Floats, among: Floats) -> Floats:
+    """The share of `among` that lies below each score. A tie is half."""
+    among = np.sort(among)
+    return (among.searchsorted(scores) + among.searchsorted(scores, "right")) / (2 * len(among))
 
 
 def bootstrap(labels: Integers, probabilities: Floats) -> Arrays:
@@ -47,64 +107,14 @@ def interval(draws: Floats) -> Floats:
 
 def weighted_metrics(labels: Integers, probabilities: Floats, weights: Floats) -> Arrays:
     """The figures once for each row of `weights`, which says how often each patient counts."""
-    classes = probabilities.shape[1]
-    cells = labels * classes + probabilities.argmax(axis=1)
-    confusion = np.stack([np.bincount(cells, row, classes**2) for row in weights])
-    confusion = confusion.reshape(-1, classes, classes)
-    right = confusion.diagonal(axis1=1, axis2=2)
-    of_label = probabilities[np.arange(len(labels)), labels].clip(SMALLEST_PROBABILITY)
-    # A class with no patient has no recall and no AUC, and the means leave it out.
+    right = probabilities.argmax(axis=1) == labels
+    # A class with no patient has no AUC, and the mean leaves it out.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        recall = right / confusion.sum(axis=2)
-        aucs = [_auc(labels == c, probabilities[:, c], weights) for c in range(classes)]
+        aucs = [_auc(labels == c, scores, weights) for c, scores in enumerate(probabilities.T)]
         return {
-            "accuracy": right.sum(axis=1) / weights.sum(axis=1),
-            "balanced_accuracy": np.nanmean(recall, axis=1),
+            "accuracy": weights @ right / weights.sum(axis=1),
             "macro_auc": np.nanmean(aucs, axis=0),
-            "log_loss": -weights @ np.log(of_label) / weights.sum(axis=1),
-            "recall": recall,
-            "confusion": confusion.astype(np.int64),
         }
-
-
-def reliability(labels: Integers, probabilities: Floats) -> Floats:
-    """For each bin of confidence: its patients, their summed confidence, and those called right."""
-    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
-    bins = (confidence * CONFIDENCE_BINS).astype(np.intp).clip(max=CONFIDENCE_BINS - 1)
-    return np.array([np.bincount(bins, row, CONFIDENCE_BINS) for row in (None, confidence, right)])
-
-
-def calibration_error(bins: Floats) -> float:
-    """The mean gap between confidence and accuracy, from `reliability`."""
-    patients, confidence, right = bins
-    return float(np.abs(confidence - right).sum() / max(patients.sum(), 1))
-
-
-def confident_accuracy(labels: Integers, probabilities: Floats) -> float:
-    """The accuracy of the most confident 60% of the calls."""
-    surest = np.argsort(-probabilities.max(axis=1), kind="stable")
-    surest = surest[: math.ceil(_CONFIDENT_SHARE * len(labels))]
-    return float((probabilities[surest].argmax(axis=1) == labels[surest]).mean())
-
-
-def score_sets(labels: Integers, sets: Mask, classes: Sequence[str]) -> dict[str, Any]:
-    """How often prediction sets hold the label, and how large they are."""
-    covered, sizes = sets[np.arange(len(labels)), labels], sets.sum(axis=1)
-    return {
-        "coverage": float(covered.mean()),
-        "class_coverage": {
-            name: float(covered[labels == number].mean()) if number in labels else None
-            for number, name in enumerate(classes)
-        },
-        "mean_size": float(sizes.mean()),
-        "uncertain": float((sizes > 1).mean()),
-    }
-
-
-def auc_from_counts(positives: Floats, negatives: Floats) -> Floats:
-    """One class against the rest, from counts at rising scores on the last axis. A tie is half."""
-    beaten = negatives.cumsum(axis=-1) - negatives / 2
-    return np.vecdot(positives, beaten) / (positives.sum(axis=-1) * negatives.sum(axis=-1))
 
 
 def _auc(is_positive: Integers, scores: Floats, weights: Floats) -> Floats:
@@ -121,8 +131,3 @@ def _resamples(patients: int) -> Iterator[Floats]:
     for start in range(0, _RESAMPLES, block):
         drawn = generator.integers(patients, size=(min(block, _RESAMPLES - start), patients))
         yield np.array([np.bincount(row, minlength=patients) for row in drawn], dtype=np.float64)
-
-
-def _as_json(figures: Arrays, classes: Sequence[str]) -> dict[str, Any]:
-    plain = {name: np.where(np.isnan(v), np.array(None), v).tolist() for name, v in figures.items()}
-    return {**plain, "recall": dict(zip(classes, plain["recall"], strict=True))}

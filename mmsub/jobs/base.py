@@ -45,7 +45,9 @@ class Job[Result](ABC):
     @abstractmethod
     def run(self, runner: Runner) -> Result: ...
 
-    def conclude(self, folder: Path, open_site: Callable[[], Site]) -> None:  # noqa: B027
+    def conclude(  # noqa: B027
+        self, agreement: Agreement, folder: Path, open_site: Callable[[], Site]
+    ) -> None:
         """A site's own work on its patients, once the coordinator can no longer time it.
 
         It starts from what questions have kept in `folder`, and may be called again.

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -33,15 +33,19 @@ _HASH_BYTES = 8
 
 @dataclass(frozen=True)
 class FeatureSchema:
-    """The number of compact features, and a hash of what they mean."""
+    """The number of compact features, and a hash of what they mean.
+
+    `prepared` says that mmsub's own encoder made them from slides, and no other tool.
+    """
 
     width: int
     digest: str
+    prepared: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, inputs: Inputs) -> FeatureSchema:
         digest = hashlib.sha256(inputs.layout.encode()).digest()[:_HASH_BYTES]
-        return cls(inputs.features.shape[1], digest.hex())
+        return cls(inputs.features.shape[1], digest.hex(), "mmsub_layout" in inputs.layout)
 
 
 class LayoutBits(Question):
@@ -55,12 +59,13 @@ class LayoutBits(Question):
         return [Scope((self.modality,), None)]
 
     def shapes(self, study: Study) -> Shapes:
-        return {"sites": (), "bits": (8 * (_WIDTH_BYTES + _HASH_BYTES),)}
+        return {"sites": (), "prepared": (), "bits": (8 * (_WIDTH_BYTES + _HASH_BYTES),)}
 
     def answer(self, site: Site) -> Arrays:
         layout = FeatureSchema.of(site.inputs(self.modality))
         packed = layout.width.to_bytes(_WIDTH_BYTES) + bytes.fromhex(layout.digest)
-        return {"sites": np.array(1), "bits": np.unpackbits(np.frombuffer(packed, np.uint8))}
+        bits = np.unpackbits(np.frombuffer(packed, np.uint8))
+        return {"sites": np.array(1), "prepared": np.array(int(layout.prepared)), "bits": bits}
 
 
 def agree_on_layouts(modalities: Iterable[str]) -> Steps[dict[str, FeatureSchema]]:
@@ -75,7 +80,8 @@ def _agree_on_layout(modality: str) -> Steps[FeatureSchema]:
             "Each site should run 'mmsub check', and prepare its files with the study's settings."
         )
     packed = np.packbits(total["bits"] > 0).tobytes()
-    return FeatureSchema(int.from_bytes(packed[:_WIDTH_BYTES]), packed[_WIDTH_BYTES:].hex())
+    width, digest = int.from_bytes(packed[:_WIDTH_BYTES]), packed[_WIDTH_BYTES:].hex()
+    return FeatureSchema(width, digest, bool(total["prepared"] > 0))
 
 
 @dataclass(frozen=True)
@@ -160,6 +166,8 @@ def take_inventory(layouts: Mapping[str, FeatureSchema], noise: Noise | None) ->
         held_out = total["classes"][-1].sum() / total["folds"].shape[1]
         total["combinations"] = held_out * shares / shares.sum()
     counts = {name: np.rint(values).clip(0).astype(np.int64) for name, values in total.items()}
+    # Noise must not give a modality more patients than the study has.
+    counts["classes"] = np.minimum(counts["classes"], counts["classes"][-1])
     return Inventory(
         layouts=layouts,
         classes=counts["classes"][-1],

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from mmsub.assessment.scoring import may_memorise
+from mmsub.learning.training import FeatureSchema
 from mmsub.report.numbers import decimal, percent, with_interval
 from mmsub.report.privacy import privacy_statement
 from mmsub.slides.settings import TEXTURE_ENCODER
@@ -27,27 +28,32 @@ _LICENCES = {
 _UNKNOWN_LICENCE = "Not known to mmsub. See where the weights are published."
 
 
-def model_card(study: Study, record: Mapping[str, Any]) -> str:
+def model_card(
+    study: Study, record: Mapping[str, Any], layouts: Mapping[str, FeatureSchema]
+) -> str:
     """Markdown, from the content of `run.json`."""
     private = study.privacy.epsilon is not None
     results = [
         (
             name,
-            found["patients"],
+            # Noisy figures come without their counts, which would disagree with the cohort's.
+            *([] if private else [found["patients"]]),
             with_interval(found, "accuracy", percent),
             with_interval(found, "macro_auc", decimal),
         )
         for name, found in record["metrics"].items()
     ]
+    tested = () if private else ("Patients",)
     modalities = [
         (name, study.modalities[name].model.kind, summary["patients"])
         for name, summary in record["modalities"].items()
     ]
-    weights = list(_pretrained(study, record["modalities"]))
+    weights = list(_pretrained(study, layouts))
     paragraphs = [
-        f"# Model card: {_text(study.name)}",
+        f"# Model card: {markdown_text(study.name)}",
         "## Intended use",
-        f"Research on telling {_text(', '.join(study.classes))} apart, from whichever of the "
+        f"Research on telling {markdown_text(', '.join(study.classes))} apart, from "
+        "whichever of the "
         "modalities below a patient has. It is not a medical device, and must not guide a "
         "patient's care. It knows no other class, and gives one of these to any input.",
         f"Prediction sets aim to hold the true class for {study.coverage:.0%} of each class's "
@@ -61,23 +67,25 @@ def model_card(study: Study, record: Mapping[str, Any]) -> str:
         "Out-of-fold, from the sites' totals, with 95% intervals. The modality models did not see "
         "these patients. The fusion and the calibration were fitted on them, which flatters them.",
         *([MEMORISING] if may_memorise(study) else []),
-        markdown_table(("Modalities", "Patients", "Accuracy", "Macro-AUC"), results),
+        markdown_table(("Modalities", *tested, "Accuracy", "Macro-AUC"), results),
         "## Privacy",
         " ".join(privacy_statement(record)) + " This folder holds no patient's ID or record.",
         "## Pretrained weights",
-        "The study names the following, for inputs that mmsub prepares. Features that were made "
-        "with another tool are bound by that tool's licence."
-        if weights
-        else "The study names none.",
-        *([markdown_table(("Modality", "Weights", "Licence"), weights)] if weights else []),
+        markdown_table(("Modality", "Weights", "Licence"), weights) if weights else "None.",
     ]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _pretrained(study: Study, modalities: Iterable[str]) -> Iterator[tuple[str, str, str]]:
-    for name in modalities:
+def _pretrained(
+    study: Study, layouts: Mapping[str, FeatureSchema]
+) -> Iterator[tuple[str, str, str]]:
+    for name, layout in layouts.items():
         modality = study.modalities[name]
-        encoders = [getattr(modality, "encoder", ""), getattr(modality.model, "pretrained", "")]
+        encoder = getattr(modality, "encoder", "")
+        if encoder and not layout.prepared:
+            encoder = ""
+            yield name, "Another tool's: the sites brought ready-made features", "That tool's"
+        encoders = [encoder, getattr(modality.model, "pretrained", "")]
         used = [PAPER_ENCODERS.get(e, e) for e in encoders if e and e != TEXTURE_ENCODER]
         steps = [getattr(modality, key, "") for key in ("tissue", "detector")]
         used += [TIATOOLBOX_MODELS[step] for step in steps if step in TIATOOLBOX_MODELS]
@@ -85,10 +93,10 @@ def _pretrained(study: Study, modalities: Iterable[str]) -> Iterator[tuple[str, 
 
 
 def markdown_table(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
-    lines = [headings, ["---"] * len(headings), *(map(_text, row) for row in rows)]
+    lines = [headings, ["---"] * len(headings), *(map(markdown_text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _text(value: object) -> str:
+def markdown_text(value: object) -> str:
     """Names come from users, and must not become links, images or HTML."""
     return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(value).split()))

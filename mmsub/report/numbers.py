@@ -15,14 +15,25 @@ def decimal(value: float | None) -> str:
     return UNDEFINED if value is None else f"{value:.3f}"
 
 
+def points(difference: float) -> str:
+    """A difference of two shares, in percentage points."""
+    return f"{100 * difference:.1f}"
+
+
+def is_noisy(found: Mapping[str, Any]) -> bool:
+    """Whether figures came from noisy counts, which give no log-loss."""
+    return found["log_loss"] is None
+
+
 def size(count: float) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def auc(found: Mapping[str, Any], label: str | None = None) -> str:
     """A class's AUC, or their mean. One that noise pushed past 1 must not read as perfect."""
-    is_noisy = found["log_loss"] is None and "auc" in found
-    if is_noisy and any(v in (0, 1) for name, v in found["auc"].items() if label in (None, name)):
+    if is_noisy(found) and any(
+        v in (0, 1) for name, v in found["auc"].items() if label in (None, name)
+    ):
         return TOO_NOISY
     return decimal(found["macro_auc"] if label is None else found["auc"][label])
 

@@ -1,5 +1,6 @@
 """What a training spent, and what a deployment of it would need, in words."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,18 @@ def privacy_statement(record: Mapping[str, Any]) -> list[str]:
             f"together: at most ε = {runs * epsilon:g}, δ = {runs * delta:g}."
         )
     return [*statements, masks]
+
+
+def epsilon_in_words(record: Mapping[str, Any]) -> str:
+    """What the guarantee means, for a reader who has not met it."""
+    privacy = record["privacy"]
+    epsilon, delta = (record["runs"] * privacy[key] for key in ("epsilon", "delta"))
+    return (
+        f"Differential privacy was on, with ε = {epsilon:g}: noise limits what the model and the "
+        f"totals can reveal about any one patient. Except with a chance of {delta:g}, no result is "
+        f"over {math.exp(min(epsilon, 700)):,.{0 if epsilon > 2 else 2}f} times likelier with a "
+        "patient's record than without it. A smaller ε is stronger."
+    )
 
 
 def deployment_needs(study: Study, roster: Roster) -> list[str]:

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from mmsub._util.arrays import Floats, Integers
+from mmsub._util.arrays import Integers
 from mmsub.assessment.calibration import ALL_NAME, Assessment, name_of
 from mmsub.assessment.scoring import may_memorise
 from mmsub.learning.base import model_of
-from mmsub.learning.outputs import Outputs
 from mmsub.report.card import MEMORISING
+from mmsub.report.charts import Chart, training_curve
+from mmsub.report.numbers import UNDEFINED, decimal, is_noisy, percent, size
 from mmsub.report.page import write_page
-from mmsub.report.privacy import privacy_statement
+from mmsub.report.privacy import epsilon_in_words, privacy_statement
+from mmsub.report.tables import Table, estimate
 from mmsub.trained.model_folder import FusedModel
 
 _FEATURES_SHOWN = 6
-_MOST_DOTS = 1000
 
 
 def write_report(
@@ -28,63 +29,109 @@ def write_report(
     assessment: Assessment,
     *,
     needs: Sequence[str] = (),
-    maps: Mapping[str, Any] | None = None,
+    maps: Sequence[Chart] = (),
+    losses: Mapping[str, Any] | None = None,
     evaluation: Mapping[str, Any] | None = None,
 ) -> None:
-    """Without the last three, which only a simulation has, it is made from totals alone.
+    """Without the last four, which only a simulation has, it is made from totals alone.
 
     Args:
         record: The content of `run.json`.
         counts: For each modality, its patients in each class.
         needs: What a deployment would need.
         maps: From `logit_maps`.
+        losses: From `metrics.losses`.
         evaluation: The content of `metrics.json`.
     """
-    calibration, modalities = model.calibration, tuple(model.modalities)
+    private = model.study.privacy.epsilon is not None
     write_page(
         path,
         "study",
         study=model.study,
         record=record,
-        private=model.study.privacy.epsilon is not None,
+        private=private,
+        meaning=epsilon_in_words(record) if private else "",
         memorising=MEMORISING if may_memorise(model.study) else "",
-        counts={name: row.tolist() for name, row in counts.items()},
+        counts=_counts(record["patients"], counts),
         figures=assessment.figures,
         fused=assessment.figures[ALL_NAME],
-        own_figures=assessment.sites,
-        calibration=[
-            (name_of(number, modalities), 1 / sharpness, thresholds.tolist())
-            for number, sharpness, thresholds in zip(
-                calibration.combinations, calibration.sharpness, calibration.thresholds, strict=True
-            )
-        ],
+        losses=losses or _losses_from_totals(tuple(model.modalities), assessment.figures),
+        paired=bool(losses),
+        sites=_sites(record, assessment.sites),
+        calibration=_calibration(model),
         weights=fusion_weights(model),
         features=top_features(model),
-        curves={name: found.get("curve", []) for name, found in record["modalities"].items()},
+        curves=[
+            training_curve(f"{name} ({model.study.modalities[name].model.kind})", found["curve"])
+            for name, found in record["modalities"].items()
+            if len(found.get("curve", ())) > 1
+        ],
         privacy=privacy_statement(record),
         needs=needs,
-        maps=maps or {},
+        maps=maps,
         evaluation=evaluation,
     )
 
 
-def fusion_weights(model: FusedModel) -> list[dict[str, Any]]:
-    """The weights for a patient with every modality. Empty for a fusion that has none by class."""
+def _counts(everyone: Mapping[str, int], counts: Mapping[str, Integers]) -> Table:
+    rows = {"any modality": np.array([*everyone.values()]), **counts}
+    cells = [[name, *row.tolist(), int(row.sum())] for name, row in rows.items()]
+    return Table(["Patients with", *everyone, "Total"], cells)
+
+
+def _sites(record: Mapping[str, Any], own: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = []
+    for site, held in record["sites"].items():
+        sent = size(record["bytes_sent"][site]) if site in record["bytes_sent"] else UNDEFINED
+        row: list[Any] = [site, ", ".join(held), sent]
+        if found := own.get(site):
+            row += [found["patients"], estimate(found["accuracy"], found["interval"], percent)]
+        elif own:
+            row += ["not shown"] * 2
+        rows.append(row)
+    return Table(["Site", "Holds", "Sent", *(["Patients tested", "Accuracy"] if own else [])], rows)
+
+
+def _calibration(model: FusedModel) -> Table:
+    calibration, modalities = model.calibration, tuple(model.modalities)
+    rows = [
+        [name_of(number, modalities), f"{1 / sharpness:.2f}", *map(decimal, thresholds)]
+        for number, sharpness, thresholds in zip(
+            calibration.combinations, calibration.sharpness, calibration.thresholds, strict=True
+        )
+    ]
+    return Table(["Modalities", "Temperature", *model.study.classes], rows)
+
+
+def _losses_from_totals(modalities: tuple[str, ...], figures: Mapping[str, Any]) -> dict[str, Any]:
+    everything, found = 2 ** len(modalities) - 1, {}
+    whole = figures.get(name_of(everything, modalities))
+    for bit, name in enumerate(modalities):
+        rest = figures.get(name_of(everything ^ 1 << bit, modalities))
+        if whole and rest and len(modalities) > 1 and not is_noisy(whole):
+            known = [
+                key for key in ("accuracy", "macro_auc") if None not in (whole[key], rest[key])
+            ]
+            found[name] = {key: {"value": whole[key] - rest[key]} for key in known}
+            found[name]["patients"] = whole["patients"]
+    return found
+
+
+def fusion_weights(model: FusedModel) -> Table | None:
+    """The weights for a patient with every modality. None for a fusion that has none by class."""
     if model.study.fusion.kind != "weighted_logits":
-        return []
+        return None
     everything = 2 ** len(model.modalities) - 1
     own = (model.fusion["combinations"] == everything).argmax()
-    *weights, bias = model.fusion["weights"][own]
-    shares = np.abs(weights).sum(axis=1) / np.abs(weights).sum()
-    rows = [*zip(model.modalities, weights, shares, strict=True), ("bias", bias, None)]
     contrasted = [
         f"{name}: {' against '.join(model.study.classes[number] for number in pair)}"
         for pair in model.fusion.meta["pairs"]
         for name in model.modalities
     ]
-    contrasts = zip(contrasted, model.fusion["contrasts"][own], strict=True)
-    rows += [(name, row, None) for name, row in contrasts]
-    return [{"name": name, "weights": row.tolist(), "share": share} for name, row, share in rows]
+    weights = [*model.fusion["weights"][own], *model.fusion["contrasts"][own]]
+    rows = zip([*model.modalities, "bias", *contrasted], weights, strict=True)
+    cells = [[name, *(f"{weight:.2f}" for weight in row)] for name, row in rows]
+    return Table(["Modality", *model.study.classes], cells)
 
 
 def top_features(model: FusedModel) -> dict[str, dict[str, list[tuple[str, float]]]]:
@@ -105,31 +152,3 @@ def top_features(model: FusedModel) -> dict[str, dict[str, list[tuple[str, float
             for label, weights in zip(model.study.classes, fitted["weights"][:-1].T, strict=True)
         }
     return found
-
-
-def logit_maps(outputs: Outputs, fused: Floats, labels: Integers) -> dict[str, list[Any]]:
-    """For each modality and the fusion, dots of x and y from 0 to 1, and the class.
-
-    Each dot is a patient, so only a simulation draws these. `fused` holds probabilities.
-    """
-    maps = {
-        f"{name}, before fusion": _dots(outputs.logits[has, column], labels[has])
-        for column, (name, has) in enumerate(
-            zip(outputs.modalities, outputs.present.T, strict=True)
-        )
-        if has.any()
-    }
-    known = ~np.isnan(fused).any(axis=1)
-    return maps | {"After fusion": _dots(np.log(fused[known].clip(1e-15)), labels[known])}
-
-
-def _dots(logits: Floats, labels: Integers) -> list[Any]:
-    logits = logits - logits.mean(axis=1, keepdims=True)
-    logits = logits - logits.mean(axis=0)
-    axes = np.linalg.eigh(logits.T @ logits).eigenvectors[:, :-3:-1]
-    # An axis's sign is arbitrary. Fixing it turns all of the maps the same way.
-    places = logits @ (axes * np.where(axes[0] < 0, -1, 1))
-    middle = (places.max(axis=0) + places.min(axis=0)) / 2
-    places = 0.5 + 0.94 * (places - middle) / max(np.ptp(places, axis=0).max(), 1e-9)
-    shown = np.random.default_rng(0).permutation(len(labels))[:_MOST_DOTS]
-    return list(zip(*places[shown].T.tolist(), labels[shown].tolist(), strict=True))

@@ -9,13 +9,18 @@ from mmsub_simulation.synthetic.study import write_study
 
 
 def demo(
-    out: Path | str = "mmsub-demo", *, slides: bool = True, overwrite: bool = False
+    out: Path | str = "mmsub-demo",
+    *,
+    slides: bool = True,
+    alone: bool = False,
+    overwrite: bool = False,
 ) -> Outcome:
     """Write synthetic hospitals' files to `out/data`, and train on them as `simulate` does.
 
     Args:
         slides: Draw slide files and train on their patches and graphs, which needs the slides
             extra. Otherwise the image modality is ready features, and there is no graph.
+        alone: Whether each hospital's report also compares with training alone.
     """
     out = Path(out)
     check_outputs((out / name for name in ("data", *OUTPUTS)), overwrite=overwrite)
@@ -25,4 +30,4 @@ def demo(
         from mmsub.slides.prepare import prepare_slides
 
         prepare_slides(study, data)
-    return simulate(study, data, out, overwrite=overwrite)
+    return simulate(study, data, out, alone=alone, overwrite=overwrite)

@@ -1,7 +1,8 @@
 """Cross-validation that repeats all of the federated training inside each fold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,24 @@ from mmsub._util.errors import MmsubError
 from mmsub._util.files import check_outputs, write_csv, write_json
 from mmsub._util.progress import progress
 from mmsub.assessment.calibration import ALL_NAME, name_of
-from mmsub.assessment.histograms import histograms_of, metrics_of, site_accuracy, without_curves
-from mmsub.assessment.metrics import confident_accuracy, score, score_sets
+from mmsub.assessment.distance import unusual
+from mmsub.assessment.histograms import set_counts, sets_of, without_curves
+from mmsub.assessment.metrics import confident_accuracy, losses, score, score_with_curves
 from mmsub.assessment.scoring import assessed_combinations, seen_with
+from mmsub.assessment.subgroups import groupings, subgroup_figures
+from mmsub.assessment.survival import survival_by_call
+from mmsub.data.characteristics import Characteristics, read_characteristics
 from mmsub.data.cohort import Cohort, inner_folds
-from mmsub.data.data_file import DataLike
+from mmsub.data.data_file import DataLike, load_data
 from mmsub.data.loading import read_cohort
 from mmsub.federation.agreement import Roster
 from mmsub.jobs.train.stages import Outcome, train
 from mmsub.learning.outputs import Outputs, combination_names, combination_numbers
+from mmsub.report.charts import logit_maps
 from mmsub.report.privacy import deployment_needs
-from mmsub.report.study import logit_maps, write_report
+from mmsub.report.study import write_report
 from mmsub.study import Study, StudyLike, load_study
-from mmsub.trained.prediction import prediction_table
+from mmsub.trained.prediction import make_calls, prediction_table, probabilities_without
 from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.outer_folds import FoldsBy, outer_folds
 from mmsub_simulation.site_reports import SITES, write_site_reports
@@ -42,6 +48,7 @@ class Tested:
     Attributes:
         outputs: Of each modality's own model.
         probabilities: Of the fused model, by the name of the combination that it was shown.
+        without: The same, by the modality that was hidden from it.
     """
 
     def __init__(self, study: Study, cohort: Cohort) -> None:
@@ -50,14 +57,18 @@ class Tested:
         shape = (len(cohort), len(held), len(study.classes))
         self.outputs = Outputs(held, np.zeros(shape[:2], bool), np.zeros(shape), np.empty(0), {})
         self.probabilities: dict[str, Floats] = {}
+        self.without = {name: np.full((len(cohort), shape[2]), np.nan) for name in held}
         self._sets: dict[str, Mask] = {}
+        self._uncertain: dict[str, Mask] = {}
         self._combinations: dict[str, tuple[str, ...]] = {}
 
     @property
     def fused(self) -> Floats:
         return self.probabilities[ALL_NAME]
 
-    def add(self, outcome: Outcome, rows: Integers, outputs: Outputs) -> None:
+    def add(
+        self, outcome: Outcome, rows: Integers, outputs: Outputs, far: Mapping[str, Mask]
+    ) -> None:
         """One fold. The first decides which combinations get figures."""
         for column, name in enumerate(outputs.modalities):
             own = self.outputs.modalities.index(name)
@@ -66,13 +77,16 @@ class Tested:
         if not self._combinations:
             self._choose_combinations(outcome)
         model = outcome.model
+        for name, probabilities in probabilities_without(model, outputs).items():
+            self.without[name][rows] = probabilities
         for name, members in self._combinations.items():
             if set(members) <= set(outputs.modalities):
                 number = int(combination_numbers(np.isin(outputs.modalities, members)))
                 own_rows, seen = seen_with(outputs, number)
-                found = (model.logits(seen), seen.combinations)
-                self.probabilities[name][rows[own_rows]] = model.calibration.probabilities(*found)
-                self._sets[name][rows[own_rows]] = model.calibration.sets(*found)
+                calls = make_calls(model, seen, {n: flags[own_rows] for n, flags in far.items()})
+                self.probabilities[name][rows[own_rows]] = calls.probabilities
+                self._sets[name][rows[own_rows]] = calls.sets
+                self._uncertain[name][rows[own_rows]] = calls.uncertain
 
     def own_models(self) -> Iterator[tuple[str, Floats]]:
         found = np.where(self.outputs.present[..., None], softmax(self.outputs.logits), np.nan)
@@ -83,11 +97,26 @@ class Tested:
         for name, probabilities in self.probabilities.items():
             if (known := ~np.isnan(probabilities).any(axis=1)).any():
                 labels, classes = self._labels[known], self._study.classes
-                found[name] = metrics_of(histograms_of(labels, probabilities[known]), classes) | {
+                counts = set_counts(labels, self._sets[name][known], self._uncertain[name][known])
+                found[name] = score_with_curves(labels, probabilities[known], classes) | {
                     "confident_accuracy": confident_accuracy(labels, probabilities[known]),
-                    "sets": score_sets(labels, self._sets[name][known], classes),
+                    "sets": sets_of(counts, classes),
                 }
         return found
+
+    def by_group(
+        self, about: Characteristics, patients: Sequence[str], modalities: Sequence[str]
+    ) -> dict[str, Any]:
+        """`subgroups` and `survival`, among the patients who got a call."""
+        known, classes = ~np.isnan(self.fused).any(axis=1), self._study.classes
+        patients, modalities = [*compress(patients, known)], [*compress(modalities, known)]
+        own = (self._labels, self.fused, self._sets[ALL_NAME], self._uncertain[ALL_NAME])
+        labels, probabilities, sets, uncertain = (values[known] for values in own)
+        ways = groupings(about, patients, modalities)
+        return {
+            "subgroups": subgroup_figures(ways, labels, probabilities, sets, uncertain, classes),
+            "survival": survival_by_call(about, patients, probabilities.argmax(axis=1), classes),
+        }
 
     def _choose_combinations(self, outcome: Outcome) -> None:
         modalities, shape = outcome.training.modalities, self.outputs.logits[:, 0].shape
@@ -96,6 +125,7 @@ class Tested:
             self._combinations[name] = combination_names(number, modalities)
             self.probabilities[name] = np.full(shape, np.nan)
             self._sets[name] = np.zeros(shape, bool)
+            self._uncertain[name] = np.zeros(len(self._labels), bool)
 
 
 def train_folds(study: Study, cohort: Cohort, fold_of: Integers) -> Iterator[Outcome]:
@@ -148,14 +178,16 @@ def evaluate(
     study = load_study(study, {**(overrides or {}), **({} if seed is None else {"seed": seed})})
     if out is not None:
         check_outputs((Path(out) / name for name in OUTPUTS), overwrite=overwrite)
+    data = load_data(data, study)
     cohort = read_cohort(study, data, for_training=True)
+    about = read_characteristics(data, cohort.patients)
     fold_of = outer_folds(cohort, folds=folds, by=by, seed=study.seed)
     tested, tables, first = Tested(study, cohort), [], None
     with progress("Evaluating folds", int(fold_of.max()) + 1) as advance:
         for fold, outcome in enumerate(train_folds(study, cohort, fold_of)):
             rows, patients = np.flatnonzero(fold_of == fold), cohort.select(fold_of == fold)
             outputs = outcome.model.outputs(patients)
-            tested.add(outcome, rows, outputs)
+            tested.add(outcome, rows, outputs, unusual(outcome.model.references, patients))
             tables.append(prediction_table(outcome.model, patients, outputs).set_index(rows))
             first = first or outcome
             advance()
@@ -179,6 +211,8 @@ def evaluate(
         },
         "sets": figures[ALL_NAME]["sets"],
         "combinations": {name: without_curves(found) for name, found in figures.items()},
+        "losses": losses(cohort.labels, tested.fused, tested.without),
+        **tested.by_group(about, cohort.patients, predictions.modalities.tolist()),
     }
     evaluation = Evaluation(predictions, metrics)
     if out is not None:
@@ -203,10 +237,6 @@ def _write_report(
 ) -> None:
     """The counts and figures are the whole cohort's, and the model is the first fold's."""
     figures, study = tested.figures(), first.training.study
-    figures[ALL_NAME] |= evaluation.metrics["fusion"]
-    called = evaluation.predictions.query("predicted != ''")
-    by_site = (called.predicted == called.label).groupby(called.site)
-    sites = {name: site_accuracy(right.sum(), len(right)) for name, right in by_site}
     roster, classes = Roster(open_gates(study, cohort)[0].agreement), len(study.classes)
     everyone = np.bincount(cohort.labels, minlength=classes)
     whole_cohort = {
@@ -222,8 +252,9 @@ def _write_report(
         first.model,
         first.record | whole_cohort,
         counts,
-        replace(first.assessment, figures=figures, sites=sites),
+        replace(first.assessment, figures=figures, sites={}),
         needs=deployment_needs(study, roster),
-        maps=logit_maps(tested.outputs, tested.fused, cohort.labels),
+        maps=logit_maps(tested.outputs, tested.fused, cohort.labels, study.classes),
+        losses=evaluation.metrics["losses"],
         evaluation=evaluation.metrics,
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from mmsub._util.files import check_outputs
 from mmsub._util.progress import progress
+from mmsub.assessment.metrics import losses
 from mmsub.data.cohort import Cohort
 from mmsub.data.data_file import DataLike
 from mmsub.data.loading import read_cohort
@@ -15,9 +16,10 @@ from mmsub.jobs.train import Train
 from mmsub.jobs.train.site_results import held_out_probabilities
 from mmsub.jobs.train.stages import OUTPUTS, Outcome, reused_digests, write_results
 from mmsub.learning.base import held_out_at
+from mmsub.report.charts import logit_maps
 from mmsub.report.privacy import deployment_needs
-from mmsub.report.study import logit_maps
 from mmsub.study import StudyLike, load_study
+from mmsub.trained.prediction import probabilities_without
 from mmsub.trained.run_state import load_earlier
 from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.site_reports import SITES, write_site_reports
@@ -59,8 +61,13 @@ def _write(outcome: Outcome, cohort: Cohort, out: Path, *, alone: bool) -> None:
     everyone = Site(POOLED, study, cohort)
     held_out = {name: model.held_out for name, model in outcome.models.items()}
     fused = held_out_probabilities(everyone, outcome.model, held_out)
-    tested = held_out_at(everyone, held_out)
-    maps = logit_maps(tested.outputs, fused[tested.rows], tested.labels)
-    write_results(outcome, out, needs=deployment_needs(study, roster), maps=maps)
+    of_patients: dict[str, Any] = {}
+    # These come from single patients with no noise, and a private report must hold none of that.
+    if study.privacy.epsilon is None:
+        tested = held_out_at(everyone, held_out)
+        own, without = fused[tested.rows], probabilities_without(outcome.model, tested.outputs)
+        of_patients["maps"] = logit_maps(tested.outputs, own, tested.labels, study.classes)
+        of_patients["losses"] = losses(tested.labels, own, without)
+    write_results(outcome, out, needs=deployment_needs(study, roster), **of_patients)
     folds = everyone.folds if alone else None
     write_site_reports(out, outcome, cohort, fused, alone_folds=folds, cross_validated=False)

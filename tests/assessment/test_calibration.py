@@ -67,13 +67,33 @@ def test_few_modalities_get_careful_thresholds_and_the_call_is_always_in_the_set
     assert sets.tolist() == [[True, True], [True, True], [False, True]]
 
 
+def test_a_close_call_is_uncertain_whatever_its_set_and_says_why():
+    cohort = make_cohort(absent=0)
+    model = run(make_study(), cohort).model
+    outputs = model.outputs(cohort)
+
+    def table(*thresholds):
+        bold = Calibration(np.array([0]), np.ones(1), np.array([thresholds]), np.ones(1), 2)
+        return prediction_table(replace(model, calibration=bold, references={}), cohort, outputs)
+
+    found = table(1, 1, 1)
+    second, first = np.sort(found.filter(regex="^p_"), axis=1)[:, -2:].T
+    assert found.prediction_set.equals(found.predicted) and found.uncertain.sum() > 10
+    assert found.uncertain.tolist() == (second >= first / 2).tolist()
+    assert found.uncertain.equals(found.why_uncertain.str.startswith("About as likely"))
+    sure = table(1, 1, 0).query("p_a > 0.9")
+    assert len(sure) and sure.why_uncertain.str.contains("too few such patients.*: c").all()
+
+
 def test_input_far_from_the_training_data_is_flagged():
     study = make_study(**{"modalities.y.model": {"kind": "mlp", "hidden": [4], "rounds": 2}})
     model, fresh = run(study, make_cohort()).model, make_cohort(absent=0, seed=1)
     for name in ("x", "y"):
         shift = 8 * (np.arange(len(fresh)) < 5)[:, None]
         odd = with_features(fresh, name, lambda features, shift=shift: features + shift)
-        flags = prediction_table(model, odd, model.outputs(odd)).unusual
+        table = prediction_table(model, odd, model.outputs(odd))
+        flags = table.unusual
+        assert table.uncertain[:5].all() and table.why_uncertain[:5].str.contains("Unlike").all()
         assert (flags[:5] == name).all() and (flags[5:] != "").mean() < 0.02
 
 
@@ -83,10 +103,10 @@ def test_a_saved_model_predicts_the_same_without_heavy_imports(demo, synthetic_f
     table = predict(load_model(tmp_path / "model"), synthetic_files[1])
     assert table.equals(predict(model, synthetic_files[1]))
     sets = table.prediction_set.str.split("|")
-    assert (sets.str[0] == table.predicted).all() and table.uncertain.equals(sets.str.len() > 1)
+    assert (sets.str[0] == table.predicted).all() and table.uncertain[sets.str.len() > 1].all()
     script = (
         "import sys; from mmsub import predict; predict(*sys.argv[1:]);"
-        "assert not {'torch', 'sklearn'} & sys.modules.keys()"
+        "assert not {'torch', 'sklearn', 'statsmodels', 'jinja2'} & sys.modules.keys()"
     )
     subprocess.run(
         [sys.executable, "-c", script, tmp_path / "model", synthetic_files[1]], check=True

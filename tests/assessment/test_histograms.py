@@ -7,7 +7,7 @@ from sklearn import metrics
 from mmsub._util.arrays import softmax
 from mmsub.assessment.exact import conformal_thresholds
 from mmsub.assessment.histograms import histograms_of, metrics_of
-from mmsub.assessment.metrics import score
+from mmsub.assessment.metrics import bootstrap, interval, score
 
 CLASSES = ["a", "b", "c", "d"]
 
@@ -36,13 +36,12 @@ def test_figures_from_two_sites_totals_are_scikit_learns(patients, strength, see
     assert found["confusion"] == metrics.confusion_matrix(labels, calls).tolist()
 
 
-def test_intervals_from_totals_match_the_bootstrap():
+def test_the_macro_aucs_interval_is_not_much_wider_than_the_bootstraps():
     labels, probabilities = draw(800, 1.5, seed=0)
-    found = metrics_of(histograms_of(labels, probabilities), CLASSES)["intervals"]
-    expected = score(labels, probabilities, CLASSES)["intervals"]
-    for name in ("accuracy", "balanced_accuracy", "log_loss"):
-        assert found[name] == pytest.approx(expected[name], abs=0.012)
-    assert 1 <= np.ptp(found["macro_auc"]) / np.ptp(expected["macro_auc"]) < 2
+    found = score(labels, probabilities, CLASSES)["intervals"]
+    expected = {name: interval(draws) for name, draws in bootstrap(labels, probabilities).items()}
+    assert found["accuracy"] == pytest.approx(expected["accuracy"], abs=0.005)
+    assert 1 <= np.ptp(found["macro_auc"]) / np.ptp(expected["macro_auc"]) < 1.5
 
 
 def test_a_few_patients_in_perfect_order_leave_the_auc_in_doubt():

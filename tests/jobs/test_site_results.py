@@ -11,11 +11,10 @@ from mmsub.jobs.train.alone import predict_alone
 from mmsub.jobs.train.mismatches import mismatches
 from mmsub.jobs.train.site_results import site_results
 from mmsub.jobs.train.stages import train
-from mmsub.report.page import write_site_report
+from mmsub.report.page import file_names, write_site_report
 from mmsub_client.gate.gate import Gate
 from mmsub_client.gate.store import SiteStore
 from mmsub_simulation.hospitals import assumed_policy, federate, open_gates, split_into_sites
-from mmsub_simulation.site_reports import folder_names
 from tests.support import make_cohort, make_study, run, with_features
 
 
@@ -55,9 +54,36 @@ def test_a_site_is_told_where_the_federation_loses(tmp_path):
     wrong = np.eye(3)[(cohort.labels + 1) % 3]
     model, folds = run(make_study(), cohort).model, np.arange(120) % 2
     results = site_results("a", model, cohort, wrong, folds=folds, patients={"x": 99, "y": 99})
-    write_site_report(tmp_path, results, cross_validated=True)
+    write_site_report(tmp_path, results, cross_validated=True, shared="nothing")
     assert results["gain"]["accuracy"]["interval"][1] < 0
     assert "Training alone is more accurate here" in (tmp_path / "report.html").read_text()
+
+
+def test_one_patients_difference_gives_no_verdict(tmp_path, monkeypatch):
+    cohort = make_cohort(120)
+    alone = np.eye(3)[cohort.labels]
+    monkeypatch.setattr("mmsub.jobs.train.site_results.predict_alone", lambda *_: alone)
+    federated = np.vstack([np.roll(alone[:1], 1), alone[1:]])
+    model, folds = run(make_study(), cohort).model, np.arange(120) % 2
+    results = site_results("a", model, cohort, federated, folds=folds, patients={"x": 99, "y": 99})
+    write_site_report(tmp_path, results, cross_validated=True, shared="nothing")
+    page = (tmp_path / "report.html").read_text()
+    assert "do not show which is more accurate" in page and "is more accurate here" not in page
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({}, "the coordinator may have been sent"),
+        ({"privacy.masks": False}, "the coordinator could work out"),
+        ({"privacy.epsilon": 8}, "were not sent to the coordinator"),
+    ],
+)
+def test_a_sites_page_says_what_it_shared(keys, words, tmp_path):
+    cohort = make_cohort(400 if "privacy.epsilon" in keys else 100, sites=3)
+    folder_of = {"site0": tmp_path}.get
+    federate(open_gates(make_study(**keys), cohort, folder_of=folder_of), train)
+    assert words in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +142,8 @@ def test_a_site_with_other_units_is_warned(factor, shift):
 
 
 def test_any_site_name_gets_a_safe_folder_of_its_own():
-    names = folder_names(["../up", "UP", "up-2", "<script>", "", "..", "Charité", "é" * 300])
+    names = file_names(
+        ["../up", "UP", "up-2", "<script>", "", "..", "Charité", "é" * 300], otherwise="site"
+    )
     assert names[:7] == ["up", "up-2", "up-2-2", "script", "site", "site-2", "charité"]
     assert len(names[7].encode()) < 255

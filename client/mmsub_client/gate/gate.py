@@ -93,7 +93,7 @@ class Gate:
     def conclude(self) -> None:
         """The site's own work after the run. Call it only once the coordinator is gone."""
         if self.site.folder:
-            self._plan.job.conclude(self.site.folder, lambda: self.site)
+            self._plan.job.conclude(self.agreement, self.site.folder, lambda: self.site)
 
     def record_refusal(self, code: Code) -> None:
         refusal = {"event": "refusal", "code": code.name, "text": code.text}

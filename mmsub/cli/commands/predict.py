@@ -31,6 +31,6 @@ def register(app: typer.Typer) -> None:
         write_csv(out, table)
         typer.echo(f"Predicted {(table.predicted != '').sum()} of {len(table)} patients: {out}")
         typer.echo(
-            f"Uncertain, with more than one class in the set: {table.uncertain.sum()}. "
+            f"Uncertain: {table.uncertain.sum()}. "
             f"With input far from the training data: {(table.unusual != '').sum()}."
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmsub.federation.agreement import Agreement
 from mmsub.federation.question import Kinds
 from mmsub.federation.runner import Runner
 from mmsub.federation.site import Site
@@ -40,8 +41,8 @@ class Train(Job[Outcome]):
     def run(self, runner: Runner) -> Outcome:
         return train(runner, earlier=self.earlier)
 
-    def conclude(self, folder: Path, open_site: Callable[[], Site]) -> None:
-        write_own_results(folder, open_site)
+    def conclude(self, agreement: Agreement, folder: Path, open_site: Callable[[], Site]) -> None:
+        write_own_results(agreement, folder, open_site)
 
 
 JOB = Train

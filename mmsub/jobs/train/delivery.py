@@ -9,11 +9,12 @@ from mmsub._util.arrays import Arrays, Shapes
 from mmsub._util.files import replacing
 from mmsub._util.progress import log
 from mmsub.assessment.calibration import Calibration
+from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Question, Scope
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
-from mmsub.jobs.train.site_results import held_out_probabilities, site_results
+from mmsub.jobs.train.site_results import held_out_probabilities, shared_by, site_results
 from mmsub.learning.base import check_models
 from mmsub.learning.training import FeatureSchema
 from mmsub.report.page import write_site_report
@@ -95,7 +96,7 @@ class Delivery(Question):
         return {}
 
 
-def write_own_results(folder: Path, open_site: Callable[[], Site]) -> None:
+def write_own_results(agreement: Agreement, folder: Path, open_site: Callable[[], Site]) -> None:
     """The site's report on a delivered model. A failure costs the report, and not the model."""
     if not (pending := folder / _PENDING).is_dir():
         return
@@ -112,7 +113,12 @@ def write_own_results(folder: Path, open_site: Callable[[], Site]) -> None:
         results = site_results(
             site.name, model, site.cohort, federated, folds=site.folds, patients=patients
         )
-        write_site_report(folder, results, cross_validated=False)
+        write_site_report(
+            folder,
+            results,
+            cross_validated=False,
+            shared=shared_by(site.name, Roster(agreement), site.study),
+        )
     except Exception:
         log.exception("Could not write this site's own results to %s", folder)
     else:

@@ -1,6 +1,6 @@
-"""A hospital's own results. They are computed at the site, and stay on its disk."""
+"""A hospital's own results. They are computed at the site, and written to its disk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,19 @@ import numpy as np
 from mmsub._util.arrays import Floats, Integers
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
-from mmsub.assessment.histograms import histograms_of, metrics_of, without_curves
-from mmsub.assessment.metrics import bootstrap, interval
+from mmsub.assessment.metrics import gain, score
 from mmsub.data.cohort import Cohort
+from mmsub.federation.agreement import Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.site import Site
 from mmsub.jobs.train.alone import NOT_TESTED, predict_alone
 from mmsub.jobs.train.mismatches import mismatches
 from mmsub.learning.base import held_out_at
+from mmsub.report.page import Shared
+from mmsub.study import Study
 from mmsub.trained.model_folder import FusedModel
 
 FORMAT_VERSION = 1
-COMPARED = ("accuracy", "balanced_accuracy", "macro_auc")
 
 
 def held_out_probabilities(
@@ -30,6 +31,14 @@ def held_out_probabilities(
     probabilities = np.full((len(site.cohort), len(site.study.classes)), np.nan)
     probabilities[found.rows] = model.probabilities(found.outputs)
     return probabilities
+
+
+def shared_by(site: str, roster: Roster, study: Study) -> Shared:
+    """The most that the coordinator can have learnt of a site's own figures."""
+    if not study.privacy.masks or len(roster.cards) == 1:
+        return "sums"
+    shares = roster.cards[site].shares_own_metrics and study.privacy.epsilon is None
+    return "accuracy" if shares else "nothing"
 
 
 def site_results(
@@ -57,7 +66,7 @@ def site_results(
         "patients": len(cohort),
         "modalities": {modality: len(inputs) for modality, inputs in cohort.inputs.items()},
         "warnings": mismatches(model, cohort, patients),
-        "federated": _figures(labels, federated[tested], study.classes) if tested.any() else None,
+        "federated": score(labels, federated[tested], study.classes) if tested.any() else None,
         "alone": None,
         "gain": None,
         "why_not_alone": None,
@@ -72,19 +81,5 @@ def site_results(
         alone = predict_alone(study, cohort, np.where(tested, folds, NOT_TESTED))[tested]
     except MmsubError as error:
         return results | {"why_not_alone": str(error)}
-    results["alone"] = _figures(labels, alone, study.classes)
-    # Both get the same resamples, so the interval is that of the paired difference.
-    together, apart = bootstrap(labels, federated[tested]), bootstrap(labels, alone)
-    results["gain"] = {
-        figure: {
-            "value": results["federated"][figure] - results["alone"][figure],
-            "interval": interval(together[figure] - apart[figure]).tolist(),
-        }
-        for figure in COMPARED
-        if results["alone"][figure] is not None
-    }
-    return results
-
-
-def _figures(labels: Integers, probabilities: Floats, classes: Sequence[str]) -> dict[str, Any]:
-    return without_curves(metrics_of(histograms_of(labels, probabilities), classes))
+    results["alone"] = score(labels, alone, study.classes)
+    return results | {"gain": gain(labels, federated[tested], alone)}

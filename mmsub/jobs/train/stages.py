@@ -86,7 +86,7 @@ def train(runner: Runner, *, earlier: Earlier | None = None) -> Outcome:
         "runs": len(earlier_runs) + 1,
         "metrics": {name: without_curves(figures) for name, figures in found.figures.items()},
     }
-    card = model_card(study, record)
+    card = model_card(study, record, inventory.layouts)
     model = FusedModel(
         study, inventory.layouts, finals, fusion, found.calibration, found.references, card
     )

@@ -7,7 +7,7 @@ import typer
 
 from mmsub._util.errors import MmsubError
 from mmsub.cli.options import OutFolderOption, OverwriteOption
-from mmsub_simulation.commands._summary import training_summary
+from mmsub_simulation.commands._summary import AloneOption, training_summary
 
 
 def register(app: typer.Typer) -> None:
@@ -18,6 +18,7 @@ def register(app: typer.Typer) -> None:
             bool | None,
             typer.Option(help="Start from slide files. By default, if the slides extra is there."),
         ] = None,
+        alone: AloneOption = False,
         overwrite: OverwriteOption = False,
     ) -> None:
         """Run a whole study on synthetic hospitals, and leave their files as examples."""
@@ -25,7 +26,7 @@ def register(app: typer.Typer) -> None:
 
         typer.echo("The data is synthetic: it shows that the code works, not how accurate it is.")
         slides = _can_read_slides() if slides is None else slides
-        record = demonstration.demo(out, slides=slides, overwrite=overwrite).record
+        record = demonstration.demo(out, slides=slides, alone=alone, overwrite=overwrite).record
         typer.echo(training_summary(record, out))
         typer.echo(f"Example study file, data file and tables: {out / 'data'}")
 
