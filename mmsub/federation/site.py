@@ -74,7 +74,5 @@ class Site:
 
     def end_round(self) -> None:
         self._last_round, self._this_round = self._this_round, {}
-        if len(self.cohort):
-            self.without_patients.end_round()
         for site in self._of_patient.values():
             site.end_round()

@@ -79,6 +79,9 @@ class Inbox:
             _check_sizes([one.question for one in admitted], self._site.study)
         except _UNREADABLE as error:
             raise Refusal(Code.MALFORMED, f"A question could not be read: {error!r}") from None
+        finally:
+            # What the checks worked out must not pile up over rounds that are refused.
+            self._site.without_patients.end_round()
         self._held = {digest: available[digest] for digest in used}
         return admitted
 
@@ -124,9 +127,9 @@ def _check_sizes(questions: Sequence[Question], study: Study) -> None:
         lengths = [length for shape in question.shapes(study).values() for length in shape]
         if min(lengths, default=0) < 0 or question.size(study) > MAX_ANSWER_WORDS:
             raise Refusal(Code.BEYOND_STUDY, f"An answer is over {MAX_ANSWER_WORDS:,} numbers.")
-        if "check" in vars(type(question)):
+        if type(question).check is not Question.check:
             repeats[type(question)] += 1
-        else:
+        if "check" not in vars(type(question)):
             unchecked += question.size(study)
     most = _MOST_OF_A_KIND * (len(study.modalities) + 1)
     if unchecked > MAX_UNCHECKED_WORDS or max(repeats.values(), default=0) > most:
