@@ -23,6 +23,7 @@ COORDINATOR = "coordinator"
 # A simulation assumes these consents, so its model needs them too.
 TRUSTING = {"trust_coordinator": True, "min_sites": 1}
 EXACT = {"privacy.epsilon": None}
+THREE_HOSPITALS = {"A": ("cnv", "clinical", "image"), "B": ("cnv", "clinical"), "C": ("image",)}
 
 
 def free_port() -> int:
@@ -162,6 +163,11 @@ class Processes:
 
     def _log_file(self, party: str) -> Path:
         return self.folder / f"{party}.log"
+
+
+def all_have(consortium: Processes, model: Path, expected: Path) -> bool:
+    models = [model, *(hospital.results / "model" for hospital in consortium.hospitals.values())]
+    return all(model_difference(one, expected) == 0 for one in models)
 
 
 class Consortium(Processes):

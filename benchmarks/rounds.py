@@ -18,10 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks._consortium import Consortium, free_port, split_data
+from benchmarks._consortium import THREE_HOSPITALS, Consortium, free_port, split_data
 from benchmarks._rounds_ours import Echo
 from benchmarks._stock import flwr, start_stock
-from benchmarks.crashes import THREE_HOSPITALS
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import ask
 from mmsub_server.federation import Federation

@@ -52,7 +52,7 @@ class Milestones(Document):
 
     model_config = ConfigDict(frozen=False)
     what = "the record of a run"
-    if_damaged = "Delete it, and run again: the sites keep their own record."
+    if_damaged = "If the training is not over, delete it and run again: the sites keep their own."
 
     agreement: str
     sites: tuple[str, ...] = ()

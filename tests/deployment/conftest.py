@@ -2,8 +2,7 @@ import sys
 
 import pytest
 
-from benchmarks._consortium import Consortium, split_data
-from benchmarks.crashes import THREE_HOSPITALS
+from benchmarks._consortium import THREE_HOSPITALS, Consortium, split_data
 from mmsub_simulation.simulation import simulate
 
 

@@ -9,8 +9,13 @@ import pytest
 import yaml
 from flwr.app import Error, Message
 
-from benchmarks._consortium import TRUSTING, Consortium, model_difference, split_data
-from benchmarks.crashes import THREE_HOSPITALS
+from benchmarks._consortium import (
+    THREE_HOSPITALS,
+    TRUSTING,
+    Consortium,
+    model_difference,
+    split_data,
+)
 from mmsub._util.errors import MmsubError
 from mmsub.federation.refusal import Code
 from mmsub.learning.training import FeatureSchema, take_inventory

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks._consortium import COORDINATOR, Consortium, wait_until
-from benchmarks.crashes import all_have
+from benchmarks._consortium import COORDINATOR, Consortium, all_have, wait_until
 
 HUB, SERVER, PORT, PROXY_PORT = "10.77.0.1", "10.77.0.2", 9443, 3128
 ADDRESSES = {COORDINATOR: SERVER, "A": "10.77.0.11", "B": "10.77.0.12", "C": "10.77.0.13"}

@@ -1,6 +1,9 @@
 """Whole studies, with each party a process of its own."""
 
-import random
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -10,12 +13,12 @@ from benchmarks._consortium import (
     EXACT,
     Consortium,
     Processes,
+    all_have,
     free_port,
     model_difference,
     split_data,
     wait_until,
 )
-from benchmarks.crashes import KINDS, all_have, draw_fault, run_with
 from benchmarks.deployment import FIVE_HOSPITALS
 from mmsub._util.errors import MmsubError
 from mmsub.cli import build_app
@@ -94,13 +97,12 @@ def test_the_commands_with_every_default_train_privately(tmp_path, synthetic_fil
     assert "epsilon_budget" in hospitals["A"].review("coordinator/agreement.json").objections[0]
 
 
-def test_a_run_survives_each_kind_of_fault(consortium, simulated):
-    generator = random.Random(1)
-    faults = [draw_fault(generator, kind, 20) for kind in KINDS]
-    model, struck = run_with(consortium, faults)
-    assert struck == len(KINDS)
-    assert "The SuperLink stopped" in consortium.log(COORDINATOR)
-    assert all_have(consortium, model, simulated)
+def test_a_private_run_survives_each_kind_of_fault():
+    # In a process of its own, because it forks.
+    command = [sys.executable, "-m", "benchmarks", "crashes", "--faults", "10"]
+    found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert (found["epsilon"], found["ratio"]) == (8, 1)
+    assert set(found["faults"].values()) == {2}
 
 
 def test_revoking_a_site_stops_a_run_that_includes_it(consortium):

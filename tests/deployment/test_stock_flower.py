@@ -9,9 +9,8 @@ import tomllib
 import pytest
 from flwr.app import Context, RecordDict
 
-from benchmarks._consortium import model_difference
+from benchmarks._consortium import all_have, model_difference
 from benchmarks._stock import APPS, environment, flwr, start_stock, wait_for_port
-from benchmarks.crashes import all_have
 from mmsub.jobs.train.stages import train
 from mmsub.trained.model_folder import load_model
 from mmsub_server.federation import Federation
