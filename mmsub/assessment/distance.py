@@ -1,7 +1,7 @@
 """How far a patient's input lies from the training data.
 
 A modality's *reference* holds the study-wide `mean` and `scale` of its compact features. In a model
-it also has a `limit`: the distance past which an input is flagged.
+it also has a `limit`, the distance past which an input is flagged, and what `screening` takes.
 """
 
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ import numpy as np
 
 from mmsub._util.arrays import Floats, Mask
 from mmsub._util.errors import MmsubError
+from mmsub.assessment.screening import with_floors
 from mmsub.data.cohort import Cohort
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Steps, together
 from mmsub.learning.base import model_of
 from mmsub.learning.scaling import standardise
-from mmsub.learning.statistics import fit_scaling
+from mmsub.learning.statistics import fit_statistics
 from mmsub.learning.training import Training
 
 EDGES = np.geomspace(0.5, 32, 49)
@@ -26,21 +27,27 @@ _MARGIN = 1.25
 def fit_references(
     finals: Mapping[str, ArrayBundle], training: Training
 ) -> Steps[dict[str, ArrayBundle]]:
-    """A linear model has its own. For another it takes two rounds, which no private budget pays."""
+    """A linear model has its own. For another it takes rounds that no private budget pays."""
 
     def reference(name: str) -> Steps[ArrayBundle | None]:
         final = finals[name]
         if model_of(training.study, name).is_linear:
-            meta = {"embedding": final.meta.get("embedding", False)}
-            return ArrayBundle({key: final[key] for key in ("kept", "mean", "scale")}, meta)
-        if training.noise:
+            arrays = final.arrays
+        elif training.noise:
             return None
-        try:
-            scaling, _ = yield from fit_scaling(name, training)
-        except MmsubError:
-            # A network can learn from fuller inputs where no compact feature varies.
-            return None
-        return ArrayBundle(scaling)
+        else:
+            try:
+                scaling, spectrum = yield from fit_statistics(name, training)
+            except MmsubError:
+                # A network can learn from fuller inputs where no compact feature varies.
+                return None
+            patients = training.inventory.patients(name)
+            arrays = {**scaling.arrays, "directions": spectrum.strongest(patients)}
+        found = ArrayBundle(
+            {key: arrays[key] for key in ("kept", "mean", "scale", "directions") if key in arrays},
+            {key: final.meta[key] for key in ("embedding", "mean_error") if key in final.meta},
+        )
+        return (yield from with_floors(found, name, training))
 
     found = yield from together({name: reference(name) for name in finals})
     return {name: bundle for name, bundle in found.items() if bundle is not None}

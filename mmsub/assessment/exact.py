@@ -22,6 +22,7 @@ from mmsub.assessment.scoring import (
     may_memorise,
     usual_size,
 )
+from mmsub.assessment.screening import ScreeningScores
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Kinds, Question, Scope, Steps, ask, together
 from mmsub.federation.site import Site
@@ -222,7 +223,7 @@ class OwnFigures(HeldOutQuestion):
         return {"patients": counts}
 
 
-EXACT_QUESTIONS: Kinds = (LossSlopes, Tallies, Distances, OwnFigures)
+EXACT_QUESTIONS: Kinds = (LossSlopes, Tallies, Distances, ScreeningScores, OwnFigures)
 
 
 def ask_own_figures(

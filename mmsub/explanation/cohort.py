@@ -52,7 +52,7 @@ def explain(
         check_outputs((folder / name for name in names), overwrite=overwrite)
     if not isinstance(model, FusedModel):
         model = load_model(model)
-    cohort = read_cohort(model.study, data, for_training=False)
+    cohort = model.screen(read_cohort(model.study, data, for_training=False))
     if patients is not None:
         cohort = _only(cohort, [patients] if isinstance(patients, str) else patients)
 

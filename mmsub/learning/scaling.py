@@ -7,6 +7,8 @@ from mmsub._util.arrays import Arrays, Floats
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.terms import Spec, flags, indices
 
+MOST_DIRECTIONS = 64
+
 
 def range_scaling(ranges: ArrayLike, width: int) -> Arrays:
     """What `standardise` takes to make each public range run from -1 to 1."""
@@ -18,7 +20,9 @@ def scaling_specs(sent: ArrayBundle, width: int, *, index: str = "kept") -> dict
     """What a scaling that was fitted on patients may hold, for `width` features."""
     chosen = indices(sent[index], below=width)
     each = chosen.shape
-    optional = {"precision": Spec(each * 2), "whole": flags(*each)}
+    optional = {"precision": Spec(each * 2), "whole": flags(*each), "floors": Spec((2, 3))}
+    if "directions" in sent:
+        optional["directions"] = Spec((*each, min(sent["directions"].shape[-1], MOST_DIRECTIONS)))
     specs = {index: chosen, "mean": Spec(each), "scale": Spec(each, low=0)}
     return specs | {name: spec for name, spec in optional.items() if name in sent}
 

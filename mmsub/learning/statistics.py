@@ -20,7 +20,7 @@ from mmsub.federation.fixed_point import LIMBS, join_limbs, split_into_limbs
 from mmsub.federation.question import Attached, Kinds, PatientSum, Question, Scope, Steps, ask
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Spec, Terms, flags, indices
-from mmsub.learning.scaling import scaling_specs, standardise, unit_scaling
+from mmsub.learning.scaling import MOST_DIRECTIONS, scaling_specs, standardise, unit_scaling
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
@@ -102,11 +102,13 @@ class FeatureSides(ModalityQuestion):
         return {"below": (features < mean).sum(axis=0), "above": (features > mean).sum(axis=0)}
 
 
-def fit_scaling(modality: str, training: Training) -> Steps[tuple[Arrays, Floats]]:
+def fit_scaling(
+    modality: str, training: Training, *, paired: bool = True
+) -> Steps[tuple[Arrays, Floats]]:
     """The arrays that `standardise` takes, with which features are `whole` numbers.
 
     Second comes how many patients have each pair of features. It is empty where the patients are
-    too few for a Gram matrix.
+    too few for a Gram matrix, or without `paired`.
     """
     floor, patients = training.study.privacy.min_patients, training.inventory.patients(modality)
     width = training.inventory.layouts[modality].width
@@ -115,7 +117,8 @@ def fit_scaling(modality: str, training: Training) -> Steps[tuple[Arrays, Floats
     unusual = counts["observed"] - np.maximum(counts["zeros"], counts["ones"])
     kept = np.flatnonzero(unusual >= floor)
     observed = counts["observed"][kept]
-    gappy = (observed < patients) & (patients >= PATIENTS_PER_FEATURE * len(kept))
+    paired = paired and patients >= PATIENTS_PER_FEATURE * len(kept)
+    gappy = (observed < patients) & paired
 
     features = ArrayBundle({"kept": kept, "paired": kept[gappy]})
     fewest = int(observed.min(initial=patients))
@@ -134,7 +137,7 @@ def fit_scaling(modality: str, training: Training) -> Steps[tuple[Arrays, Floats
         )
     scaling = {"kept": kept[varies], "mean": mean[varies], "scale": np.sqrt(variance[varies])}
     scaling["whole"] = (counts["whole"][kept] == observed)[varies]
-    if patients < PATIENTS_PER_FEATURE * len(kept):
+    if not paired:
         return scaling, np.empty((0, 0))
     pairs = np.minimum.outer(observed, observed)
     pairs[np.ix_(gappy, gappy)] = total["pairs"]
@@ -200,17 +203,24 @@ class Spectrum:
     variances: Floats
     remainder: float
 
+    def strongest(self, patients: int) -> Floats:
+        """The directions that new patients will share: far above those that sampling makes up."""
+        ratio = len(self.directions) / patients
+        # Independent features reach (1 + √ratio)², which is the Marchenko-Pastur bound.
+        strong = self.variances - self.remainder > 1.3 * (1 + math.sqrt(ratio)) ** 2 + 2 * ratio
+        count = min(strong.sum(), patients // _PATIENTS_PER_PROBE, MOST_DIRECTIONS)
+        return np.ascontiguousarray(self.directions[:, np.argsort(-self.variances)[:count]])
+
 
 def fit_statistics(modality: str, training: Training) -> Steps[tuple[ArrayBundle, Spectrum]]:
     """What `prepare` takes, and the spectrum that preconditions the solver."""
     scaling, pairs = yield from fit_scaling(modality, training)
     floor, patients = training.study.privacy.min_patients, training.inventory.patients(modality)
-    whole = scaling.pop("whole")
-    jitter = whole * _JITTER / np.sqrt(patients) / scaling["scale"]
     if not pairs.size:
-        spectrum = yield from _sketch_spectrum(modality, patients, {**scaling, "jitter": jitter})
-        return ArrayBundle(scaling), spectrum
+        return (yield from sketch_statistics(modality, patients, scaling))
 
+    whole = scaling.pop("whole")
+    jitter = _jitter(whole, scaling["scale"], patients)
     released = np.triu(pairs >= floor)
     question = Gram(
         modality=modality,
@@ -227,6 +237,10 @@ def fit_statistics(modality: str, training: Training) -> Steps[tuple[ArrayBundle
     scaling = {name: values[kept] for name, values in scaling.items()}
     scaling["precision"] = directions / (variances + _FILL_RIDGE) @ directions.T
     return ArrayBundle(scaling), Spectrum(directions, variances, 0)
+
+
+def _jitter(whole: Mask, scale: Floats, patients: int) -> Floats:
+    return whole * _JITTER / np.sqrt(patients) / scale
 
 
 def _distinct(scatter: Floats, whole: Mask, *, floor: int) -> Mask:
@@ -247,21 +261,23 @@ def _distinct(scatter: Floats, whole: Mask, *, floor: int) -> Mask:
     return kept
 
 
-def _sketch_spectrum(modality: str, patients: int, scaling: Arrays) -> Steps[Spectrum]:
-    """The Nystroem approximation, which needs one pass."""
+def sketch_statistics(
+    modality: str, patients: int, scaling: Arrays
+) -> Steps[tuple[ArrayBundle, Spectrum]]:
+    """As `fit_statistics`, after `fit_scaling`, by the Nystroem approximation in one pass."""
+    jitter = _jitter(scaling.pop("whole"), scaling["scale"], patients)
     width = len(scaling["kept"])
     count = int(np.clip(min(patients // _PATIENTS_PER_PROBE, width // 2), 1, _MOST_PROBES))
     probes = np.linalg.qr(np.random.default_rng(0).normal(size=(width, count))).Q
-    question = GramSketch(
-        modality=modality, patients=patients, scaling=ArrayBundle({**scaling, "probes": probes})
-    )
+    sent = ArrayBundle({**scaling, "jitter": jitter, "probes": probes})
+    question = GramSketch(modality=modality, patients=patients, scaling=sent)
     sketch = (yield from ask(question))["products"] / patients
     values, vectors = np.linalg.eigh(probes.T @ sketch)
     factor = sketch @ vectors / np.sqrt(values.clip(1e-6))
     directions, singular_values, _ = np.linalg.svd(factor, full_matrices=False)
     variances = singular_values**2
     remainder = max(width - variances.sum(), 0) / max(min(width, patients) - count, 1)
-    return Spectrum(directions, variances + remainder, remainder)
+    return ArrayBundle(scaling), Spectrum(directions, variances + remainder, remainder)
 
 
 class PrivateMean(ModalityQuestion, PatientSum):

@@ -39,6 +39,8 @@ class Segments(Modality):
     """
 
     source_type = CopyNumberSource
+    may_be_flat = True
+    misfit_cause = "The likely cause is another scale of values, or samples of normal tissue."
 
     genes: Genes = ()
 

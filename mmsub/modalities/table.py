@@ -2,45 +2,50 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import takewhile
+from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
 from mmsub.inputs import Inputs
+from mmsub.modalities.cnv.genes import gene_table
+from mmsub.readers.folders import sample_files
 from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS
 from mmsub.readers.matrices import (
-    GENE_ANNOTATIONS,
-    GENE_HEADINGS,
+    FEATURE_HEADINGS,
+    annotation_columns,
     disagreement,
+    find_patients,
     open_matrix,
     patients_of,
     read_blocks,
     select_columns,
 )
 from mmsub.readers.reading import Reading
-from mmsub.readers.records import find_id_column
+from mmsub.readers.records import find_id_column, no_column
 from mmsub.readers.rows import Sheet
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import heading_key, some, value_key
-from mmsub.settings import Texts
+from mmsub.settings import Text, Texts
 from mmsub.study.plugins import Modality
 
 MAX_NUMBERS = 1 << 28
-_FEATURE_HEADINGS = (
-    *GENE_HEADINGS,
-    *("feature", "featureid", "probe", "probeid", "idref", "cpg", "entitystableid"),
-    "compositeelementref",
-)
+_MOST_FEATURES = 1000
 
 
 class NumbersSource(TableSource):
-    """A table of numbers. `patients_in` is needed only where the headings do not tell."""
+    """A table of numbers, or a folder with one for each sample.
+
+    Attributes:
+        patients_in: Needed only where the headings do not tell.
+        column: Which numbers to use, where each sample's file has several columns of them.
+    """
 
     patients_in: Literal["rows", "columns"] | None = None
+    column: Text | None = None
 
 
 class NumberTable(Modality):
@@ -49,6 +54,7 @@ class NumberTable(Modality):
     Attributes:
         columns: The features to use. Without it, every site must have exactly the same ones.
         range: The lowest and highest possible value. Anything outside is an error.
+        max_features: In a wider table, a linear model chooses at most this many.
     """
 
     source_type = NumbersSource
@@ -56,6 +62,9 @@ class NumberTable(Modality):
 
     columns: Texts = ()
     range: tuple[float, float] | None = None
+    max_features: int = Field(
+        default=_MOST_FEATURES, ge=1, exclude_if=lambda most: most == _MOST_FEATURES
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -75,6 +84,9 @@ class NumberTable(Modality):
         """Without `columns` there is one row, which holds for every feature."""
         return None if self.range is None else np.tile(self.range, (len(self.columns) or 1, 1))
 
+    def most_features(self) -> int:
+        return self.max_features
+
     def check_for_privacy(self, name: str) -> None:
         if self.range is None:
             raise ValueError(
@@ -83,41 +95,32 @@ class NumberTable(Modality):
             )
 
     def read(self, source: NumbersSource, reading: Reading) -> Inputs:
-
         return read_numbers(self, source, reading)
 
 
 def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) -> Inputs:
-    sheet = open_matrix(source, reading, _FEATURE_HEADINGS)
-    wanted = {value_key(name) for name in table.columns}
-    are_samples = True
-    if (source.patients_in or _find_patients(sheet, source, wanted, reading)) == "rows":
-        column = find_id_column(sheet.origin, sheet.headings, source.id_column)
-        are_samples = heading_key(sheet.headings[column]) not in PATIENT_HEADINGS
-        kept = [
-            at
-            for at, name in enumerate(sheet.headings)
-            if at != column and (value_key(name) in wanted if wanted else _is_feature(name))
-        ]
-        names = [sheet.headings[at] for at in kept]
-        order = _order(names, table, sheet.origin)
-        samples, values = _read(select_columns(sheet, [column, *kept]), 1, None, table, source)
+    if isinstance(source.path, Path) and source.path.is_dir():
+        origin = str(source.path)
+        names, samples, rows_of, values = _read_folder(table, source, reading)
     else:
-        annotations = takewhile(lambda h: heading_key(h) in GENE_ANNOTATIONS, sheet.headings[1:])
-        count = 1 + len(list(annotations))
-        samples = sheet.headings[count : sheet.named_width]
-        names, values = _read(sheet, count, wanted, table, source)
-        order, values = _order(names, table, sheet.origin), values.T
+        sheet = open_matrix(source, reading, FEATURE_HEADINGS)
+        origin, are_samples = sheet.origin, True
+        if (source.patients_in or _find_patients(sheet, table, source, reading)) == "rows":
+            column = find_id_column(sheet.origin, sheet.headings, source.id_column)
+            are_samples = heading_key(sheet.headings[column]) not in PATIENT_HEADINGS
+            names, samples, values = _read_rows(sheet, column, table, source)
+        else:
+            names, samples, values = _read_columns(sheet, table, source)
+        rows_of = patients_of(samples, origin, reading, is_sample=are_samples)
 
-    reading.check_allowed((names[at] for at in order), sheet.origin)
-    rows_of = patients_of(samples, sheet.origin, reading, is_sample=are_samples)
-    features = np.empty((len(rows_of), len(order)))
+    reading.check_allowed(names, origin)
+    features = np.empty((len(rows_of), len(names)))
     patients: list[str] = []
     for patient, rows in rows_of.items():
-        repeats = values[np.ix_(rows, order)]
+        repeats = values[rows]
         merged = np.fmax.reduce(repeats)
         if (repeats < merged).any():
-            reading.problems.add(disagreement(sheet.origin, patient, [samples[r] for r in rows]))
+            reading.problems.add(disagreement(origin, patient, [samples[r] for r in rows]))
         if np.isnan(merged).all():
             reading.unusable(patient, "every value is missing")
         else:
@@ -126,36 +129,86 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
     return Inputs(
         patients=patients,
         features=features[: len(patients)],
-        feature_names=table.columns or [names[at] for at in order],
-        layout="" if wanted else "\n".join(value_key(names[at]) for at in order),
+        feature_names=table.columns or names,
+        layout="" if table.columns else "\n".join(map(value_key, names)),
     )
+
+
+def _find_patients(
+    sheet: Sheet, table: NumberTable, source: NumbersSource, reading: Reading
+) -> str:
+    if table.columns:
+        in_header = _wanted(table).intersection(map(value_key, sheet.headings[1:]))
+        return "rows" if in_header else "columns"
+    return "rows" if source.id_column else find_patients(sheet, reading, gene_table().are_symbols)
+
+
+def _wanted(table: NumberTable) -> set[str]:
+    return {value_key(name) for name in table.columns}
+
+
+def _read_rows(
+    sheet: Sheet, id_column: int, table: NumberTable, source: NumbersSource
+) -> tuple[list[str], list[str], Floats]:
+    """The features in their order, the samples, and samples by features."""
+    wanted = _wanted(table)
+    kept = [
+        at
+        for at, name in enumerate(sheet.headings)
+        if at != id_column and (value_key(name) in wanted if wanted else _is_feature(name))
+    ]
+    names = [sheet.headings[at] for at in kept]
+    order = _order(names, table, sheet.origin)
+    samples, values = _read(select_columns(sheet, [id_column, *kept]), 1, None, table, source)
+    return [names[at] for at in order], samples, values[:, order]
+
+
+def _read_columns(
+    sheet: Sheet, table: NumberTable, source: NumbersSource
+) -> tuple[list[str], list[str], Floats]:
+    """As `_read_rows`, where the features are rows. The first column names them."""
+    text = {0, *annotation_columns(sheet)}
+    kept = [at for at in range(sheet.named_width) if at not in text]
+    if source.column:
+        kept = [at for at in kept if heading_key(sheet.headings[at]) == heading_key(source.column)]
+        if not kept:
+            raise MmsubError(no_column(sheet.origin, source.column, sheet.headings))
+    names, values = _read(
+        select_columns(sheet, [*sorted(text), *kept]), len(text), _wanted(table), table, source
+    )
+    order = _order(names, table, sheet.origin)
+    return [names[at] for at in order], [sheet.headings[at] for at in kept], values[order].T
+
+
+def _read_folder(
+    table: NumberTable, source: NumbersSource, reading: Reading
+) -> tuple[list[str], list[str], dict[str, list[int]], Floats]:
+    """Also each patient's rows. A sample's file has a row for each feature."""
+    names, samples, rows = list(table.columns), list[str](), list[Floats]()
+    rows_of: dict[str, list[int]] = {}
+    for patient, paths in sample_files(source.path, reading).items():
+        for own in (source.model_copy(update={"path": path}) for path in paths):
+            sheet = open_matrix(own, reading, FEATURE_HEADINGS)
+            found, columns, values = _read_columns(sheet, table, own)
+            if len(columns) > 1:
+                raise MmsubError(
+                    f"{sheet.origin} has several columns of numbers: {some(columns)}. Name the one "
+                    "to use as `column` beside the path in the data file."
+                )
+            if rows and found != names and [*map(value_key, found)] != [*map(value_key, names)]:
+                raise MmsubError(
+                    f"{sheet.origin} has other features than {samples[0]}. Make them all alike."
+                )
+            _check_size((len(rows) + 1) * len(found), str(source.path))
+            names = found
+            rows_of.setdefault(patient, []).append(len(rows))
+            samples.append(sheet.origin)
+            rows.append(values[0])
+    return names, samples, rows_of, np.reshape(rows, (len(rows), len(names)))
 
 
 def _is_feature(heading: str) -> bool:
     return heading_key(heading) not in ("studyid", *ID_HEADINGS, *ROW_NUMBER_HEADINGS)
-
-
-def _find_patients(sheet: Sheet, source: NumbersSource, wanted: set[str], reading: Reading) -> str:
-    corner, *others = sheet.headings
-    if wanted:
-        return "rows" if wanted.intersection(map(value_key, others)) else "columns"
-    if source.id_column:
-        return "rows"
-
-    def are_patients(names: Sequence[str]) -> bool:
-        patients = [reading.ids.patient_of(name) or "" for name in names]
-        return any(p.startswith("TCGA-") or p in (reading.wanted or ()) for p in patients)
-
-    if are_patients([cells[0] for cells in sheet.preview]):
-        return "rows"
-    if are_patients(others) or heading_key(corner) in _FEATURE_HEADINGS:
-        return "columns"
-    if any(heading_key(heading) in ID_HEADINGS for heading in sheet.headings):
-        return "rows"
-    raise MmsubError(
-        f"{sheet.origin} does not show where its patients are. Add `patients_in: rows` or "
-        "`patients_in: columns` beside its path in the data file."
-    )
 
 
 def _read(
@@ -183,12 +236,16 @@ def _read(
             )
         labels += [names[at] for at in rows]
         parts.append(values)
-        if len(labels) * values.shape[1] > MAX_NUMBERS:
-            raise MmsubError(
-                f"{sheet.origin} is past the limit of {MAX_NUMBERS:,} numbers. "
-                "List the features to use under `columns` in the study."
-            )
+        _check_size(len(labels) * values.shape[1], sheet.origin)
     return labels, np.concatenate(parts)
+
+
+def _check_size(numbers: int, origin: str) -> None:
+    if numbers > MAX_NUMBERS:
+        raise MmsubError(
+            f"{origin} is past the limit of {MAX_NUMBERS:,} numbers. "
+            "List the features to use under `columns` in the study."
+        )
 
 
 def _order(names: Sequence[str], table: NumberTable, origin: str) -> list[int]:

@@ -88,6 +88,10 @@ class Modality(Plugin):
     group = "mmsub.modalities"
     source_type: ClassVar[type[Settings]]
     models: ClassVar[tuple[str, ...]] = ("linear", "mlp")
+    # Whether one patient's features may rightly show nothing, as a quiet tumour's do.
+    may_be_flat: ClassVar[bool] = False
+    # For the message that refuses features which are unlike a model's training data.
+    misfit_cause: ClassVar[str] = "The likely cause is another assay, encoder or normalisation."
 
     optional: bool = False
     # Under differential privacy, the modalities share the budget in these proportions.
@@ -126,6 +130,10 @@ class Modality(Plugin):
         These are public: differential privacy scales by them. Without them it cuts each patient's
         features to unit length, which suits embeddings.
         """
+        return None
+
+    def most_features(self) -> int | None:
+        """Where there are more compact features than this, a linear model chooses among them."""
         return None
 
     def check_for_privacy(self, name: str) -> None:

@@ -14,6 +14,7 @@ from mmsub._util.files import replacing, write_text
 from mmsub._util.stored import array_digests, check_array_digests, read_stored_json, stored_json
 from mmsub._version import __version__
 from mmsub.assessment.calibration import Calibration
+from mmsub.assessment.screening import screen
 from mmsub.data.cohort import Cohort
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.learning.base import compute_outputs, fusion_of
@@ -32,7 +33,7 @@ class FusedModel:
     """All that prediction needs, and nothing about any one patient.
 
     Attributes:
-        references: What tells, for each modality that has one, an input far from the training data.
+        references: What tells, for each modality that has one, an input unlike the training data.
         card: The model card, in Markdown.
     """
 
@@ -44,7 +45,16 @@ class FusedModel:
     references: Mapping[str, ArrayBundle] = field(default_factory=dict)
     card: str = ""
 
+    def screen(self, cohort: Cohort, *, refuse: bool = True) -> Cohort:
+        """Leave out inputs that are unlike the training data. With `refuse`, raise if most are."""
+        self._check_layouts(cohort)
+        return screen(self.study, self.references, cohort, refuse=refuse)
+
     def outputs(self, cohort: Cohort) -> Outputs:
+        self._check_layouts(cohort)
+        return compute_outputs(self.study, self.modalities, cohort)
+
+    def _check_layouts(self, cohort: Cohort) -> None:
         for name, layout in self.layouts.items():
             if len(cohort.inputs.get(name, ())) and FeatureSchema.of(cohort.inputs[name]) != layout:
                 raise MmsubError(
@@ -52,7 +62,6 @@ class FusedModel:
                     "on: their number, columns, encoder or settings differ. Prepare them as the "
                     "study's sites did."
                 )
-        return compute_outputs(self.study, self.modalities, cohort)
 
     def logits(self, outputs: Outputs) -> Floats:
         """The fused logits, before calibration. NaN for a patient with no modality."""

@@ -29,7 +29,7 @@ def predict(model: FusedModel | Path | str, data: DataLike) -> pd.DataFrame:
     """One row for each patient in the data file's files. Labels are not needed."""
     if not isinstance(model, FusedModel):
         model = load_model(model)
-    cohort = read_cohort(model.study, data, for_training=False)
+    cohort = model.screen(read_cohort(model.study, data, for_training=False))
     return prediction_table(model, cohort, model.outputs(cohort))
 
 

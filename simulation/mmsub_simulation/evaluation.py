@@ -186,6 +186,7 @@ def evaluate(
     with progress("Evaluating folds", int(fold_of.max()) + 1) as advance:
         for fold, outcome in enumerate(train_folds(study, cohort, fold_of)):
             rows, patients = np.flatnonzero(fold_of == fold), cohort.select(fold_of == fold)
+            patients = outcome.model.screen(patients, refuse=False)
             outputs = outcome.model.outputs(patients)
             tested.add(outcome, rows, outputs, unusual(outcome.model.references, patients))
             tables.append(prediction_table(outcome.model, patients, outputs).set_index(rows))

@@ -148,7 +148,7 @@ def test_two_samples_of_a_patient_must_agree(read, refusal, calls):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ("TP53\t0\tAMP\t1", "row 2, column 'P2': 'AMP' is not a number"),
+        ("TP53\t0\thigh\t1", "row 2, column 'P2': 'high' is not a number"),
         ("TP53\t0\t1", "row 2 has 2 values under 3 headings"),
         ("TP53\t0\t1\t0\t1\nMYC\t0\t1", "row 2 has 4 values under 3 headings"),
         ("TP53\t0\t--1\t1", "'--1' is not a number"),

@@ -17,7 +17,7 @@ from mmsub.study import Study
 _INVENTORY_SHARE = 0.03
 _FUSION_SHARE = 0.4
 # The layouts, the inventory, calibration and evaluation, and the delivery of the model.
-_OTHER_ROUNDS = 17
+_OTHER_ROUNDS = 19
 
 
 def planned_questions(study: Study) -> Kinds:

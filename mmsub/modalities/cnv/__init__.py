@@ -39,6 +39,8 @@ class Cnv(Modality):
 
     source_type = CnvSource
     models = ("linear", "snn", "mlp")
+    may_be_flat = True
+    misfit_cause = "The likely cause is another way of making calls, or samples of normal tissue."
 
     genes: Genes = ()
     marker_genes: Genes = ()

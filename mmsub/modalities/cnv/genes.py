@@ -62,6 +62,11 @@ class GeneTable:
         """The gene with this symbol, old symbol or ID, or `UNKNOWN_GENE`."""
         return int(self.identify([[name]])[0][0])
 
+    def are_symbols(self, names: Sequence[str]) -> bool:
+        """Whether many of `names` are current symbols. A few samples can be: C2 is one."""
+        found = sum(name.upper().partition("|")[0] in self._by_symbol for name in names)
+        return found > max(10, len(names) / 4)
+
     def identify(self, columns: Sequence[Sequence[str]]) -> tuple[Integers, Mask]:
         """The gene that each row's cells name, and whether they did so only by an old symbol.
 

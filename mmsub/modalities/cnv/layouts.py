@@ -1,7 +1,7 @@
 """The layouts of tables of genes: genes as rows, samples as rows, or one value a row."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
@@ -17,8 +17,8 @@ from mmsub.modalities.cnv.scale import Caller, CnvSource
 from mmsub.modalities.cnv.segment_files import COPIES_HEADINGS, LOG2_HEADINGS
 from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS
 from mmsub.readers.matrices import (
-    GENE_ANNOTATIONS,
     GENE_HEADINGS,
+    annotation_columns,
     patients_of,
     read_blocks,
     select_columns,
@@ -89,7 +89,7 @@ class GeneReader:
         named = {
             *genes,
             opened.column,
-            *(at for at, key in enumerate(keys) if key in GENE_ANNOTATIONS),
+            *annotation_columns(sheet, self.words),
         }
         others = [at for at, key in enumerate(keys) if at not in named and key not in ID_HEADINGS]
         if len(others) != 1:
@@ -148,7 +148,9 @@ class GeneReader:
     ) -> tuple[list[list[str]], Integers]:
         labels: list[list[str]] = []
         held = []
-        blocks = read_blocks(sheet, label_columns, decimal=self.source.decimal, skip_rows=skip_rows)
+        blocks = read_blocks(
+            sheet, label_columns, decimal=self.source.decimal, skip_rows=skip_rows, words=self.words
+        )
         for block in blocks:
 
             def where(row: int, column: int, numbers: list[int] = block.row_numbers) -> str:
@@ -169,7 +171,14 @@ class GeneReader:
         if len(sizes) == 4:
             count, skip_rows = 1 + sizes[2], sizes[3]
         else:
-            (sheet, count), skip_rows = _text_first(sheet, keys, GENE_ANNOTATIONS), 0
+            text = annotation_columns(sheet, self.words)
+            (sheet, count), skip_rows = _text_first(sheet, keys, text), 0
+            if count == len(keys):
+                raise MmsubError(
+                    f"{sheet.origin} has no column of numbers. If it writes calls as words, the "
+                    "study must list them under `words`."
+                )
+            self.reading.note(f"These columns are not samples: {some(sheet.headings[:count], 20)}.")
         labels, held = self._grid(sheet, count, skip_rows)
         if sizes and sizes[0] != len(labels):
             raise MmsubError(
@@ -184,7 +193,7 @@ class GeneReader:
     def _samples_as_rows(self, sheet: Sheet, keys: list[str]) -> FileValues:
         id_column = self.source.id_column
         text = {*ID_HEADINGS, "studyid", heading_key(id_column or "id")}
-        sheet, count = _text_first(sheet, keys, text)
+        sheet, count = _text_first(sheet, keys, [at for at, key in enumerate(keys) if key in text])
         column = 0
         if count > 1 or id_column:
             column = find_id_column(sheet.origin, sheet.headings[:count], id_column)
@@ -234,9 +243,9 @@ def _headings_are_genes(headings: Sequence[str], *, has_gene_column: bool) -> bo
     return int(np.count_nonzero((genes != UNKNOWN_GENE) & ~by_alias)) > max(10, len(names) / 4)
 
 
-def _text_first(sheet: Sheet, keys: Sequence[str], text: Collection[str]) -> tuple[Sheet, int]:
-    """Move the columns whose keys are in `text` to the front, and count them."""
-    columns = [column for column, key in enumerate(keys) if key in text]
+def _text_first(sheet: Sheet, keys: Sequence[str], text: Sequence[int]) -> tuple[Sheet, int]:
+    """Move the columns of `text` to the front, and count them."""
+    columns = list(text)
     # The first column is text whatever its heading, unless it plainly holds values.
     holds_values = all(_CALL.fullmatch(cells[0]) for cells in sheet.preview)
     if 0 not in columns and not (columns and holds_values and keys[0] not in ROW_NUMBER_HEADINGS):

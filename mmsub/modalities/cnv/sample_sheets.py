@@ -1,5 +1,6 @@
 """Whose rows are whose, in one file of many samples or in a folder with a file for each."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,17 @@ import numpy as np
 from mmsub._util.arrays import Integers
 from mmsub._util.errors import MmsubError
 from mmsub.modalities.cnv.columns import Rows, find_column
+from mmsub.readers.folders import sample_files
 from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS
 from mmsub.readers.matrices import open_matrix, patients_of
-from mmsub.readers.reading import Reading
+from mmsub.readers.reading import Reading, sample_name
 from mmsub.readers.records import find_id_column
 from mmsub.readers.rows import Sheet
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import heading_key
 
 _SAMPLE_HEADINGS = (*ID_HEADINGS, "gdcaliquot", "gdcaliquotid", "trackname")
+_PLAIN_CNVKIT = re.compile(r"(?<!\.call)(?<!\.bintest)\.cns(\.gz)?$")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class SampleSheet:
         """Each wanted sample's patient, name and rows."""
         if (column := self.column) is None:
             if patient := self.patient or self._named_patient(reading):
-                yield patient, self.source.path.name, np.arange(len(rows.row_numbers))
+                yield patient, self.sheet.origin, np.arange(len(rows.row_numbers))
             return
         names, codes = rows.text(column)
         order = np.argsort(codes, kind="stable")
@@ -55,7 +58,7 @@ class SampleSheet:
     def _named_patient(self, reading: Reading) -> str | None:
         if not isinstance(self.source.path, Path):
             raise MmsubError(f"{self.sheet.origin} names no sample. Add a column `sample`.")
-        name = self.source.path.name.split(".")[0]
+        name = sample_name(self.source.path.name)
         return next(iter(patients_of([name], self.sheet.origin, reading)), None)
 
 
@@ -63,6 +66,13 @@ def open_samples(
     source: TableSource, reading: Reading, keys: Collection[str]
 ) -> Iterator[SampleSheet]:
     """`keys` are those of headings that show which line is the header."""
+    if isinstance(source.path, Path) and source.path.is_dir():
+        for patient, paths in sample_files(source.path, reading).items():
+            # CNVkit leaves its bins and its own calls beside the segments.
+            plain = [path for path in paths if _PLAIN_CNVKIT.search(path.name)]
+            for own in (source.model_copy(update={"path": path}) for path in plain or paths):
+                yield SampleSheet(open_matrix(own, reading, keys), own, patient=patient)
+        return
     sheet = open_matrix(source, reading, keys)
     if source.id_column:
         yield SampleSheet(

@@ -27,7 +27,7 @@ from mmsub.models.linear.solver import MOST_PENALTIES, LinearGradients, solve
 from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
 
-_STATISTICS_ROUNDS = 4
+_STATISTICS_ROUNDS = 5
 
 
 class Linear(Model):

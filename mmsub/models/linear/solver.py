@@ -14,7 +14,13 @@ from mmsub.federation.site import Site
 from mmsub.federation.terms import Spec, Terms, flags
 from mmsub.learning.base import Trained
 from mmsub.learning.scaling import prepare, scaling_specs
-from mmsub.learning.statistics import ModalityQuestion, Spectrum, fit_statistics
+from mmsub.learning.statistics import (
+    ModalityQuestion,
+    Spectrum,
+    fit_scaling,
+    fit_statistics,
+    sketch_statistics,
+)
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
@@ -27,6 +33,7 @@ _FINAL_TOLERANCE = 1e-5
 _FOLD_TOLERANCE = 1e-2
 _CANDIDATE_TOLERANCE = 0.5
 _FIRST_VERDICT_ROUND = 3
+_FALSE_DISCOVERIES, _FEWEST_FEATURES = 0.2, 10
 
 
 @cache
@@ -154,14 +161,22 @@ def solve(
 ) -> Steps[Trained]:
     """Choose among `penalties`, which are per feature, by the loss on inner folds."""
     held_out, sizes = _splits(modality, training)
-    scaling, spectrum = yield from fit_statistics(modality, training)
     prior = log_prior(training.inventory.modality_classes[modality])
+    most = training.study.modalities[modality].most_features()
+    if most is not None and training.inventory.layouts[modality].width > most:
+        scaling, spectrum, used = yield from _choose_features(modality, training, most)
+    else:
+        scaling, spectrum = yield from fit_statistics(modality, training)
+        used = np.ones((len(held_out), len(scaling["kept"])), dtype=bool)
     basis, width = contrasts(len(prior)), len(scaling["kept"])
     anchor = np.zeros((basis.shape[1], width + 1))
     anchor[:, -1] = prior @ basis
 
     splits = len(held_out)
-    candidates = np.unique(penalties) * width
+    candidates = np.unique(penalties) * used[-1].sum()
+    # Each split moves only the weights of its own features, and the intercept.
+    moving = np.repeat(np.pad(used, ((0, 0), (0, 1)), constant_values=True), len(anchor), axis=0)
+    moving = moving.reshape(splits, -1)
     solver = Solver(np.tile(anchor.ravel(), (len(candidates) * splits, 1)))
     validation = np.zeros(len(solver.trial))
     tolerance = np.append(np.full(splits - 1, _FOLD_TOLERANCE), _FINAL_TOLERANCE)
@@ -176,13 +191,19 @@ def solve(
                 modality=modality, patients=int(sizes[:-1].min()), scaling=scaling, models=models
             )
         )
-        ridge = np.repeat(candidates, splits)
+        ridge, free = np.repeat(candidates, splits), np.tile(moving, (len(candidates), 1))
         pull = (weights - anchor) * ridge[:, None, None]
         pull[..., -1] = (weights - anchor)[..., -1] * _INTERCEPT_PENALTY
         taken = solver.update(
             total["loss"] + (pull * (weights - anchor)).sum(axis=(1, 2)) / 2,
-            (total["gradient"] + pull).reshape(len(weights), -1),
-            partial(_precondition, spectrum=spectrum, curvature=total["curvature"], ridge=ridge),
+            (total["gradient"] + pull).reshape(len(weights), -1) * free,
+            partial(
+                _precondition,
+                spectrum=spectrum,
+                curvature=total["curvature"],
+                ridge=ridge,
+                free=free,
+            ),
         )
         validation = np.where(taken, total["held_out_loss"], validation)
         scores = validation.reshape(-1, splits).sum(axis=1)
@@ -204,18 +225,64 @@ def solve(
     fitted = (basis @ solver.trial.reshape(splits, *anchor.shape)).mT
     shared = {**scaling.arrays, "log_prior": prior}
     penalty = float(candidates[0])
+    directions = spectrum.strongest(int(sizes[:-1].sum()))
+    features = int(used[-1].sum())
     return Trained(
-        final=ArrayBundle({**shared, "weights": fitted[-1]}, {"penalty": penalty}),
+        final=ArrayBundle(
+            {**shared, "weights": fitted[-1], "directions": directions}, {"penalty": penalty}
+        ),
         held_out=ArrayBundle({**shared, "weights": fitted[held_out.argmax(axis=0)]}),
         summary={
             "curve": curve,
             "penalty": penalty,
-            "features": width,
-            "features_dropped": training.inventory.layouts[modality].width - width,
+            "features": features,
+            "features_dropped": training.inventory.layouts[modality].width - features,
             "fills_missing_with": "conditional mean" if "precision" in scaling else "mean",
             "held_out_log_loss": float(scores[0] / sizes.sum()),
         },
     )
+
+
+def _choose_features(
+    modality: str, training: Training, most: int
+) -> Steps[tuple[ArrayBundle, Spectrum, Mask]]:
+    """The statistics of the features that any split chose, and which of them each split uses.
+
+    A split chooses from its own training patients, so its held-out logits stay honest. Its gradient
+    at the prior holds the sum of z-scores in each class, which is all that the choice needs.
+    """
+    held_out, sizes = _splits(modality, training)
+    scaling, _ = yield from fit_scaling(modality, training, paired=False)
+    prior = log_prior(training.inventory.modality_classes[modality])
+    basis = contrasts(len(prior))
+    weights = np.zeros((len(held_out), basis.shape[1], len(scaling["kept"]) + 1))
+    weights[..., -1] = prior @ basis
+    question = LinearGradients(
+        modality=modality,
+        patients=int(sizes[:-1].min()),
+        scaling=ArrayBundle(scaling),
+        models=ArrayBundle({"weights": weights, "held_out": held_out}),
+    )
+    total = yield from ask(question)
+    gradients = total["gradient"][..., :-1]
+    # Rao's score test of each feature alone.
+    statistics = (gradients * (np.linalg.pinv(total["curvature"]) @ gradients)).sum(axis=1)
+    used = np.array([strongest_features(own, basis.shape[1], most) for own in statistics])
+    union = used.any(axis=0)
+    chosen = {name: values[union] for name, values in scaling.items()}
+    found = yield from sketch_statistics(modality, training.inventory.patients(modality), chosen)
+    return *found, used[:, union]
+
+
+def strongest_features(statistics: Floats, degrees: int, most: int) -> Mask:
+    """Those whose chi-squared statistics pass Benjamini and Hochberg's rule, within limits."""
+    from scipy.special import chdtrc
+
+    order = np.argsort(-statistics, kind="stable")
+    ranks = np.arange(1, len(order) + 1)
+    passed = chdtrc(degrees, statistics[order]) <= _FALSE_DISCOVERIES * ranks / len(order)
+    count = min(ranks[passed].max(initial=_FEWEST_FEATURES), most)
+    return np.isin(np.arange(len(order)), order[:count])
 
 
 def _splits(modality: str, training: Training) -> tuple[Mask, Floats]:
@@ -243,7 +310,7 @@ def _contenders(scores: Floats, decrements: Floats) -> Mask:
 
 
 def _precondition(
-    gradient: Floats, *, spectrum: Spectrum, curvature: Floats, ridge: Floats
+    gradient: Floats, *, spectrum: Spectrum, curvature: Floats, ridge: Floats, free: Mask
 ) -> Floats:
     """Solve with the Hessian that the model would have if all patients had the same curvature."""
     strengths, axes = np.linalg.eigh(curvature)
@@ -256,4 +323,4 @@ def _precondition(
         across * slopes + (slopes @ spectrum.directions * (along - across)) @ spectrum.directions.T
     )
     intercepts = intercepts / (strengths + _INTERCEPT_PENALTY)
-    return (axes @ np.concatenate([slopes, intercepts], axis=2)).reshape(gradient.shape)
+    return (axes @ np.concatenate([slopes, intercepts], axis=2)).reshape(gradient.shape) * free
