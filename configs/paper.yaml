@@ -15,7 +15,7 @@ modalities:
       kind: snn
       hidden: [8192, 2048]
       imbalance: oversample
-      learning_rate: 0.001
+      learning_rate: 0.00001
       # Enough for pooled training. Across many sites, raise rounds and lower local_epochs.
       rounds: 2
       local_epochs: 2

@@ -102,7 +102,10 @@ class TabularNetwork(NetworkModel):
             names = gene_names(fitted)
         else:
             names = [inputs.feature_names[column] for column in fitted["kept"]]
-        return restore(examples, [fitted["weights"]]).eval(), torch.from_numpy(scores), names
+        module = restore(examples, [fitted["weights"]]).eval()
+        shift = torch.tensor(examples.prior_shift, dtype=torch.float32)
+        module.register_forward_hook(lambda _module, _scores, logits: logits + shift)
+        return module, torch.from_numpy(scores), names
 
     def hidden_weights(self, modality: str, study: Study, width: int) -> int:
         first = len(gene_table().symbols) if self._takes_genes(modality, study) else width

@@ -14,6 +14,8 @@ from mmsub.networks import questions
 from mmsub.networks.network import Network
 from mmsub.networks.questions import HeldOutLoss, NetworkSize, Task, TrainedWeights, WeightsArrived
 
+type Chunks = tuple[ArrayBundle, ...]
+
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
 # Well above the rounding of a mean, which would otherwise move weights that no site has changed.
@@ -71,17 +73,38 @@ def measure(task: Task) -> Steps[tuple[int, int]]:
 
 
 def most_round_trips(network: Network) -> int:
-    return 1 + (network.rounds + 1) * 2 * questions.MAX_CHUNKS
+    return 1 + len(network.stages()) * (network.rounds + 1) * 2 * questions.MAX_CHUNKS
 
 
 def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
     """`held_out` is how many patients judge each round. With None, the last round ships."""
     size, trainable = yield from measure(task)
+    weights: Chunks = ()
+    curve: list[float] = []
+    for number in range(len(network.stages())):
+        stage = task.model_copy(update={"stage": number})
+        weights, losses, best_round = yield from _rounds(
+            stage, network, weights, curve, size=size, trainable=trainable, held_out=held_out
+        )
+    summary = {"weights": size, "curve": curve, "held_out_curve": losses, "best_round": best_round}
+    bundle = fitted_bundle(task, np.concatenate([chunk["values"] for chunk in weights]))
+    return Fit(bundle, losses[best_round - 1] if losses else math.inf, summary)
+
+
+def _rounds(
+    task: Task,
+    network: Network,
+    weights: Chunks,
+    curve: list[float],
+    *,
+    size: int,
+    trainable: int,
+    held_out: int | None,
+) -> Steps[tuple[Chunks, list[float], int]]:
+    """The weights that ship, each round's held-out loss, and the round that they are from."""
     spans = [(at, min(questions.CHUNK, size - at)) for at in range(0, size, questions.CHUNK)]
     server = _Server(network, trainable)
-    weights: tuple[ArrayBundle, ...] = ()
     best, best_round = weights, 0
-    curve: list[float] = []
     losses: list[float] = []
 
     for number in range(network.rounds + 1):
@@ -90,7 +113,7 @@ def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
             for start, length in (spans if number < network.rounds else [])
         ]
         judges: list[Question] = []
-        if held_out is not None and weights:
+        if held_out is not None and number:
             judges.append(HeldOutLoss(task=task, weights=weights, patients=held_out))
         if not judges:
             best, best_round = weights, number
@@ -117,10 +140,7 @@ def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
                 server.adjust(mean, weights[index]["values"], start)
             updated.append(ArrayBundle({"values": mean}))
         weights = tuple(updated)
-
-    summary = {"weights": size, "curve": curve, "held_out_curve": losses, "best_round": best_round}
-    bundle = fitted_bundle(task, np.concatenate([chunk["values"] for chunk in best]))
-    return Fit(bundle, losses[best_round - 1] if losses else math.inf, summary)
+    return best, losses, best_round
 
 
 class _Server:

@@ -17,7 +17,7 @@ from mmsub.learning.base import Model, Trained
 from mmsub.learning.training import Training
 from mmsub.networks.dpsgd import PatientGradients, StartingWeights, dp_sgd, refuse_too_large
 from mmsub.networks.fedavg import Fit, fedavg, most_round_trips
-from mmsub.networks.network import Examples, Network, trained_log_prior
+from mmsub.networks.network import Examples, Network, class_statistics
 from mmsub.networks.questions import AVERAGING_QUESTIONS, Task
 from mmsub.privacy.accounting import Release, Releases
 from mmsub.study import Study
@@ -61,9 +61,8 @@ class NetworkModel(Network, Model):
     ) -> Steps[Fit]:
         statistics = yield from self.set_up(modality, training)
         counts = training.inventory.modality_classes[modality]
-        prior = trained_log_prior(self.imbalance, counts)
         setup = ArrayBundle(
-            {**statistics.arrays, "class_counts": counts, "log_prior": prior},
+            {**statistics.arrays, **class_statistics(counts)},
             {**statistics.meta, "modality": modality},
         )
         patients = _training_patients(modality, training)
@@ -153,6 +152,11 @@ class NetworkModel(Network, Model):
             raise MmsubError(
                 f"Choosing among the {self.kind} model's candidates would release held-out losses "
                 "that differential privacy does not cover. Keep one value of each."
+            )
+        if len(self.stages()) > 1:
+            raise MmsubError(
+                f"Under differential privacy, the {self.kind} model cannot be trained in stages. "
+                "Choose another train_on, or remove privacy.epsilon."
             )
         return {"gradients": Release("training", 1, self.private_steps, self.private_rate)}
 

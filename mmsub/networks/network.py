@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, ValidationError, model_validator
 
-from mmsub._util.arrays import Floats, Integers, log_prior
+from mmsub._util.arrays import Arrays, Floats, Integers, log_prior
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.terms import Specs, Terms
 from mmsub.settings import Settings, unknown_name
@@ -43,9 +43,9 @@ def class_weights(remedy: Remedy, class_counts: Integers) -> Floats:
     return np.ones(len(class_counts)) if remedy == "none" else balancing_weights(class_counts)
 
 
-def trained_log_prior(remedy: Remedy, class_counts: Integers) -> Floats:
-    """The prior that the logits of a network trained with `remedy` carry."""
-    return log_prior(class_counts * class_weights(remedy, class_counts))
+def class_statistics(class_counts: Integers) -> Arrays:
+    """The part of every `setup` that describes the classes."""
+    return {"class_counts": class_counts, "log_prior": log_prior(class_counts)}
 
 
 def epoch_batches(
@@ -171,6 +171,10 @@ class Network(TrainingSettings):
         """The arrays and the `meta` of the statistics that it asks first. None leaves them free."""
         return None
 
+    def stages(self) -> list[Self]:
+        """Each stage trains for up to `rounds`, from the best weights of the one before."""
+        return [self]
+
     def losses(self, module: nn.Module, batch: Batch, labels: Tensor) -> Tensor:
         """The training loss of each patient."""
         from torch.nn.functional import cross_entropy
@@ -196,3 +200,13 @@ class Examples:
     @cached_property
     def batcher(self) -> Batcher:
         return self.network.batcher(self.setup, self.inputs, self.study, learning=self.learning)
+
+    @property
+    def prior_shift(self) -> Floats:
+        """Added to the module's logits, it replaces the prior that training left in them.
+
+        Version 0.1.0 stored that very prior as `log_prior`, so its models are not shifted.
+        """
+        counts = self.setup["class_counts"]
+        trained = log_prior(counts * class_weights(self.network.imbalance, counts))
+        return self.setup["log_prior"] - trained

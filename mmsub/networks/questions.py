@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from mmsub._util.arrays import Arrays, Floats, Integers, Shapes, log_prior, log_softmax
+from mmsub._util.arrays import Arrays, Floats, Integers, Shapes, log_softmax
 from mmsub.federation.question import Attached, Kinds, Question, Scope
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
@@ -39,6 +39,7 @@ class Task(BaseModel):
 
     modality: str | None
     candidate: int = Field(default=0, ge=0)
+    stage: int = Field(default=0, ge=0, exclude_if=lambda stage: not stage)
     setup: Attached
     patients: int | None
     patients_with: dict[str, int] = Field(default_factory=dict)
@@ -54,13 +55,13 @@ class Task(BaseModel):
     @property
     def key(self) -> tuple[Any, ...]:
         models = tuple((name, bundle.digest) for name, bundle in self.held_out.items())
-        return ("network", self.modality, self.candidate, self.setup.digest, models)
+        return ("network", self.modality, self.candidate, self.stage, self.setup.digest, models)
 
     def network(self, study: Study) -> Network:
         section = study.fusion if self.modality is None else study.modalities[self.modality].model
         if not isinstance(section, Network) or self.candidate >= len(section.choices()):
             raise Refusal(Code.BEYOND_STUDY, "The study has no such network.")
-        return section.variant(self.candidate)
+        return section.variant(self.candidate).stages()[self.stage]
 
     def check(self, terms: Terms) -> bool:
         """Whether `setup` could be checked whole."""
@@ -207,8 +208,6 @@ class TrainedWeights(NetworkQuestion):
 
 
 class HeldOutLoss(NetworkQuestion):
-    """The log-loss under the study's own prior, comparable whatever the remedy for imbalance."""
-
     patients: int
 
     def scopes(self) -> list[Scope]:
@@ -220,12 +219,11 @@ class HeldOutLoss(NetworkQuestion):
     def answer(self, site: Site) -> Arrays:
         from mmsub.networks.torch.local import run_network
 
-        examples, setup = self.task.examples(site)["held_out"], self.task.setup
+        examples = self.task.examples(site)["held_out"]
         labels = examples.labels
         if not len(labels):
             return {"loss": np.array(0), "count": np.array(0)}
-        shift = log_prior(setup["class_counts"]) - setup["log_prior"]
-        scores = log_softmax(run_network(examples, self.chunks) + shift)
+        scores = log_softmax(run_network(examples, self.chunks).astype(np.float64))
         return {
             "loss": -scores[np.arange(len(labels)), labels].sum(),
             "count": np.array(len(labels)),

@@ -57,7 +57,13 @@ def test_attention_depends_on_neither_the_order_of_patches_nor_other_patients():
     [
         {"kind": "attention", "max_patches": 20},
         {"kind": "patches", "pooling": "mean_logits"},
-        {"kind": "patches", "train_on": "pooled", "pooling": "mean_logits"},
+        {
+            "kind": "patches",
+            "train_on": "pooled",
+            "pooling": "mean_logits",
+            "imbalance": "oversample",
+        },
+        {"kind": "patches", "train_on": "patches_then_pooled", "pooling": "mean_features"},
     ],
 )
 def test_heads_learn_across_sites_and_patch_scores_average_to_the_logits(synthetic, model):
@@ -80,6 +86,19 @@ def test_heads_learn_across_sites_and_patch_scores_average_to_the_logits(synthet
         [s.mean(axis=0) for s in scores], network.logits(*arguments), atol=1e-4
     )
     assert network.represent(*arguments).shape == (len(held_out), 16)
+
+
+def test_the_second_stage_trains_the_last_layer_alone(synthetic):
+    settings = {"kind": "patches", "hidden": [16], "rounds": 2, "patience": None}
+    first, both = (
+        run(
+            *synthetic("image", {**settings, "pooling": "distance_weighted", "train_on": way})
+        ).model.modalities["image"]["weights"]
+        for way in ("patches", "patches_then_pooled")
+    )
+    last = 17 * 4
+    np.testing.assert_allclose(both[:-last], first[:-last], atol=1e-7)
+    assert np.abs(both - first)[-last:].mean() > 1e-4
 
 
 def test_training_through_a_vote_is_refused(synthetic):

@@ -13,7 +13,7 @@ from mmsub.jobs.train.plan import plan_privacy
 from mmsub.jobs.train.stages import train
 from mmsub.learning.scaling import public_scaling
 from mmsub.networks.dpsgd import PatientGradients
-from mmsub.networks.network import trained_log_prior
+from mmsub.networks.network import class_statistics
 from mmsub.networks.questions import Task
 from mmsub.networks.torch.gradients import patient_gradients
 from mmsub.networks.torch.weights import flatten, restore
@@ -30,7 +30,7 @@ def gradient_question(study, cohort):
     ((name, modality),) = study.modalities.items()
     counts = np.bincount(cohort.labels)
     scaling = public_scaling(modality.feature_ranges(), cohort.inputs[name].features.shape[1])
-    arrays = {"class_counts": counts, "log_prior": trained_log_prior("none", counts)}
+    arrays = class_statistics(counts)
     task = Task(
         modality=name, setup=ArrayBundle({**scaling.arrays, **arrays}), patients=len(cohort)
     )

@@ -9,6 +9,7 @@ from torch import nn
 
 from mmsub._util.arrays import softmax
 from mmsub._util.errors import MmsubError
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.site import Site
 from mmsub.models.mlp import Mlp
 from mmsub.networks import questions
@@ -144,13 +145,24 @@ def test_resampling_follows_the_class_counts_of_the_study_not_of_the_site(labels
 
 
 @pytest.mark.parametrize("remedy", ["none", "oversample", "stratified", "loss_weights"])
-def test_the_log_prior_is_the_one_that_the_network_learns(remedy):
+def test_probabilities_have_the_true_class_shares_whatever_the_remedy(remedy):
     shuffled = replace(COHORT, labels=np.random.default_rng(0).permutation(COHORT.labels))
     study = study_with(**FULL_BATCH_SGD, hidden=[], rounds=15, imbalance=remedy)
     fitted = run(study, shuffled).model.modalities["x"]
     mean = softmax(study.modalities["x"].model.logits(fitted, COHORT.inputs["x"], study)).mean(0)
-    np.testing.assert_allclose(mean, np.exp(fitted["log_prior"]), atol=0.06)
-    assert (np.ptp(fitted["log_prior"]) < 1e-9) == (remedy != "none")
+    shares = np.bincount(COHORT.labels) / len(COHORT)
+    np.testing.assert_allclose(mean, shares, atol=0.06)
+    np.testing.assert_allclose(np.exp(fitted["log_prior"]), shares, atol=0.01)
+
+
+def test_a_model_of_the_first_release_keeps_its_equal_classes():
+    study = study_with(imbalance="oversample", rounds=1)
+    fitted, model = run(study, COHORT).model.modalities["x"], study.modalities["x"].model
+    stored = ArrayBundle({**fitted.arrays, "log_prior": np.log([1 / 3] * 3)}, fitted.meta)
+    examples = model.examples(stored, COHORT.inputs["x"], study)
+    scores = torch.tensor(examples.batcher(np.arange(len(COHORT)))[0])
+    raw = restore(examples, [stored["weights"]]).eval()(scores).detach()
+    np.testing.assert_allclose(model.logits(stored, COHORT.inputs["x"], study), raw, atol=1e-5)
 
 
 def test_the_candidate_with_the_lowest_held_out_loss_ships():

@@ -24,7 +24,7 @@ from mmsub.learning.base import is_built_in as is_built_in
 from mmsub.learning.outputs import Outputs
 from mmsub.learning.training import Training
 from mmsub.networks.fedavg import fedavg, most_round_trips
-from mmsub.networks.network import Batch, Batcher, Examples, Network, trained_log_prior
+from mmsub.networks.network import Batch, Batcher, Examples, Network, class_statistics
 from mmsub.networks.questions import AVERAGING_QUESTIONS, Task
 from mmsub.study import Study
 
@@ -85,10 +85,9 @@ class NetworkFusion(Network, Fusion):
         if self.needs_representations:
             total = yield from ask(RepresentationWidths(held_out=dict(held_out)))
             widths = np.rint(total["values"] / total["patients"]).astype(np.int64)
-        prior = trained_log_prior(self.imbalance, counts)
         task = Task(
             modality=None,
-            setup=ArrayBundle({"widths": widths, "class_counts": counts, "log_prior": prior}),
+            setup=ArrayBundle({"widths": widths, **class_statistics(counts)}),
             patients=training.inventory.held_out_with(0),
             patients_with=patients_with,
             held_out=dict(held_out),

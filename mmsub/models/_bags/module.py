@@ -1,6 +1,7 @@
 """From patches to patients. A batch is all its patches in one array, and `sizes` of the bags."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,18 +31,29 @@ def _bag_softmax(scores: Tensor, sizes: Tensor) -> Tensor:
 
 
 class PatchHead(nn.Module):
-    """A classifier of patch features, and one of the paper's five ways to pool."""
+    """A classifier of patch features, and one of the paper's five ways to pool.
+
+    Features are pooled before the hidden layers, or after them if it is `staged`.
+    """
 
     def __init__(
-        self, width: int, hidden: Sequence[int], classes: int, *, dropout: float, pooling: str
+        self,
+        width: int,
+        hidden: Sequence[int],
+        classes: int,
+        *,
+        dropout: float,
+        pooling: str,
+        staged: bool = False,
     ) -> None:
         super().__init__()
         self.classifier = Classifier(width, hidden, classes, dropout=dropout)
         self.pooling = pooling
+        self.staged = staged
 
     def forward(self, features: Tensor, sizes: Tensor) -> Tensor:
         if self.pooling in ("mean_features", "distance_weighted"):
-            return self.classifier(self._pooled(features, sizes))
+            return self.classifier.head(self.represent(features, sizes))
         logits = self.classifier(features)
         if self.pooling == "mean_logits":
             return bag_means(logits, sizes)
@@ -53,6 +65,8 @@ class PatchHead(nn.Module):
         return shares.clamp(min=_SMALLEST).log()
 
     def represent(self, features: Tensor, sizes: Tensor) -> Tensor:
+        if self.staged:
+            return self._pooled(self.classifier.represent(features), sizes)
         if self.pooling in ("mean_features", "distance_weighted"):
             return self.classifier.represent(self._pooled(features, sizes))
         return bag_means(self.classifier.represent(features), sizes)
@@ -73,6 +87,14 @@ class PatchHead(nn.Module):
         distances = (features - means[owners_of(sizes)]).norm(dim=1)
         weights = _bag_softmax(-distances.clamp(min=_SMALLEST).log(), sizes)
         return _bag_sums(weights[:, None] * features, sizes)
+
+
+def last_layer_losses(module: Any, batch: Sequence[Tensor], labels: Tensor) -> Tensor:
+    """Each patient's loss under the last layer of the module's `PatchHead`. No other learns."""
+    (head,) = (layer for layer in module.modules() if isinstance(layer, PatchHead))
+    with torch.no_grad():
+        pooled = module.eval().represent(*batch)
+    return nn.functional.cross_entropy(head.classifier.head(pooled), labels, reduction="none")
 
 
 class AttentionHead(nn.Module):

@@ -25,8 +25,12 @@ def batch_on(device: torch.device, examples: Examples, rows: Integers) -> Batch:
 
 
 def run_network(examples: Examples, chunks: Sequence[Floats], method: str = "__call__") -> Floats:
-    """What the module's `method` gives for all the examples, always in full precision."""
-    return np.concatenate(list(_results(examples, chunks, method)))
+    """What the module's `method` gives for all the examples, always in float32.
+
+    Logits come with the study's own class shares, whatever remedy for imbalance trained them.
+    """
+    results = np.concatenate(list(_results(examples, chunks, method)))
+    return results if method == "represent" else results + examples.prior_shift.astype(np.float32)
 
 
 def _results(examples: Examples, chunks: Sequence[Floats], method: str) -> Iterator[Floats]:
