@@ -1,6 +1,5 @@
 """Real processes, forked from a parent that has done their imports, so that a restart is cheap."""
 
-import gc
 import importlib
 import os
 import signal
@@ -31,7 +30,6 @@ def warm_up() -> None:
         importlib.import_module(module)
     build_app()
     SuperLink([], lambda request, call_next: call_next(request))
-    gc.freeze()
 
 
 class Fork:

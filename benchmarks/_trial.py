@@ -42,7 +42,9 @@ class Unexplained(Exception):
 class Trial:
     """Works on copies of the folders of `enrolled`, so that every trial has the same secrets."""
 
-    def __init__(self, enrolled: Consortium, folder: Path, links: Mapping[str, Relay]) -> None:
+    def __init__(
+        self, enrolled: Consortium | Trial, folder: Path, links: Mapping[str, Relay]
+    ) -> None:
         self.folder, self.links = folder, links
         self.coordinator = Coordinator(
             shutil.copytree(enrolled.coordinator.folder, folder / COORDINATOR)
@@ -54,7 +56,7 @@ class Trial:
         self.processes: dict[str, Fork] = {}
         self.struck: list[str] = []
         self.errors: list[str] = []
-        self._listen = enrolled.listen
+        self.listen = enrolled.listen
         self._pipes: dict[int, str] = {}
         self._output: defaultdict[str, str] = defaultdict(str)
         self._since_start: dict[str, int] = {}
@@ -65,7 +67,7 @@ class Trial:
         return _SENT.findall(self._output[name])
 
     def start(self, party: str, *options: str) -> None:
-        side = ["server", "run", "--listen", self._listen]
+        side = ["server", "run", "--listen", self.listen]
         command = ["client", "run"] if party in self.hospitals else side
         # A pipe, because a full disk must not swallow the error about it.
         ours, theirs = os.pipe()

@@ -6,6 +6,7 @@ sent an answer that it did not send in that run, and no ledger shows less epsilo
 """
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -40,7 +41,7 @@ from mmsub_simulation.synthetic import hospitals, tables
 
 KINDS = ("kill", "link", "disk", "bit", "backup")
 SITES = ("A", "B", "C")
-_FAULTS_IN_A_RUN = 10
+_FAULTS_IN_A_RUN = 20
 _CUT_SECONDS = 0.1
 
 
@@ -221,11 +222,13 @@ def run(arguments: list[str]) -> dict[str, Any]:
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # No fault here is a power cut, so waiting for a disk would show nothing.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         enrolled = enrol(folder)
         epsilon = enrolled.coordinator.agreement.study.privacy.epsilon
         calm = run_calmly(Trial(enrolled, folder / "calm", {}))
         warm_up()
+        gc.freeze()
         links = {name: stack.enter_context(Relay(enrolled.listen, proxy=True)) for name in SITES}
         while (left := options.faults - struck.total()) > 0:
             planned = struck.copy()
@@ -241,6 +244,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
                     print(error, file=sys.stderr)
                     found = {"unexplained"}
             print(*trial.struck, "->", *found or ["one model"], file=sys.stderr)
+            shutil.rmtree(trial.folder)
             struck.update(trial.struck)
             errors.update(trial.errors)
             failed.update(found)

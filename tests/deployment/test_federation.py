@@ -180,6 +180,8 @@ def test_going_on_without_a_site_gives_the_others_model(tmp_path, study, sites, 
     labels = pd.read_csv(split[1].with_suffix(".csv"))
     data["labels"]["path"] = labels[labels["hospital"] != "C"]
     del data["site_modalities"]["C"]
+    # The run with C cannot resume, so its answers have gone.
+    assert len(list(consortium.hospitals["A"].store_folder.glob("answers/*"))) == 1
     simulate(study, data, tmp_path / "two")
     assert model_difference(out / "model", tmp_path / "two" / "model") == 0
 
