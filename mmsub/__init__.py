@@ -13,12 +13,12 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 if TYPE_CHECKING:
-    from mmsub.data.checking import check
     from mmsub.drafting.cbioportal import fetch
     from mmsub.drafting.draft import init
     from mmsub.explanation.cohort import explain
     from mmsub.slides.prepare import prepare_slides
     from mmsub.study import Study, load_study
+    from mmsub.trained.checking import check
     from mmsub.trained.model_folder import load_model
     from mmsub.trained.prediction import predict
 else:
@@ -26,7 +26,7 @@ else:
         __name__,
         {
             "Study": "study",
-            "check": "data.checking",
+            "check": "trained.checking",
             "explain": "explanation",
             "fetch": "drafting.cbioportal",
             "init": "drafting",

@@ -28,11 +28,9 @@ SetOption = Annotated[
 
 def study_in(path: Path) -> StudyLike:
     """Whoever is given only a model still has to check files and prepare slides for it."""
-    if not any((folder / "model.json").is_file() for folder in (path, path / "model")):
-        return path
-    from mmsub.trained.model_folder import load_model
+    from mmsub.trained.model_folder import is_model_folder, load_model
 
-    return load_model(path).study
+    return load_model(path).study if is_model_folder(path) else path
 
 
 def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmsub.data.cohort import NO_LABEL
-from mmsub.data.data_file import DataLike, load_data
-from mmsub.data.loading import ReadResult, read_files
+from mmsub.data.data_file import DataFile
+from mmsub.data.loading import ReadResult
 from mmsub.readers.reading import Reading
-from mmsub.study import Study, StudyLike, load_study
+from mmsub.study import Study
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,13 +67,7 @@ class CheckReport:
         return "\n\n".join([*parts, verdict])
 
 
-def check(
-    study: StudyLike, data: DataLike, *, overrides: Mapping[str, Any] | None = None
-) -> CheckReport:
-    """Read the files as training would or, without labels, as prediction would. Send nothing."""
-    study = load_study(study, overrides)
-    data = load_data(data, study)
-    found = read_files(study, data, for_training=data.labels is not None)
+def report(study: Study, data: DataFile, found: ReadResult) -> CheckReport:
     readings = [found.labels, *found.modalities.values()]
     notes = [note for reading in readings for note in _notes(reading)]
     if data.labels is None:
@@ -81,15 +75,16 @@ def check(
     notes += [
         f"{name}: not in the data file, so another site must hold it."
         for name, modality in study.modalities.items()
-        if name not in data.modalities and data.labels and not modality.optional
+        if name not in data.modalities and found.labels.for_training and not modality.optional
     ]
-    notes += [
-        f"{name}: no patient is usable. If some should be, check its paths in the data file."
+    empty = [
+        f"{name}: no patient is usable. See why under Left out, and mend its files, or remove it "
+        "from the data file."
         for name, inputs in found.cohort.inputs.items()
         if not len(inputs)
     ]
     return CheckReport(
-        problems=list(dict.fromkeys(found.problems.found)),
+        problems=list(dict.fromkeys(found.problems.found or empty)),
         notes=notes,
         _modalities=[*found.modalities, "Any"],
         _counts=_by_class_and_modality(study, found),

@@ -9,10 +9,10 @@ from itertools import pairwise
 from typing import Any
 
 from mmsub._util.errors import MmsubError
-from mmsub.readers.headings import ID_HEADINGS
+from mmsub.modalities.clinical.values import read_band
+from mmsub.readers.headings import EVENT_HEADINGS, ID_HEADINGS, OUTCOME_WORDS, heading_words
 from mmsub.readers.records import Records
 from mmsub.readers.spelling import (
-    clean,
     decimal_mark,
     heading_key,
     is_missing,
@@ -39,26 +39,28 @@ _MIN_SHARE_DIFFERENT = 0.02
 _MIN_PATIENTS_TO_JUDGE = 10
 # A column may tell this much less than all of the label and still be a copy of it.
 _LEAK_TOLERANCE = 0.05
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_OUTCOME = "an outcome, unknown at diagnosis"
 _BY_HEADING = {
     "an identifier": "id|ids|identifier|uuid|barcode|mrn|accession|file name|filename|url|initials"
     "|(patient|first|last|full|family|given) name|surname|address|phone|e ?mail|zip|post ?code"
     "|(patient|case|record|sample|hospital|nhs) (no|nr|number)|^name$",
-    "an outcome, unknown at diagnosis": "os|dfs|dss|pfs|rfs|efs|dfi|pfi|dmfs|survival|vital|death"
-    "|dead|died|deceased|alive|recur\\w*|relapse\\w*|progress\\w*|follow ?up|followup|outcome"
-    "|disease free|response|pcr|event|censor\\w*|nte|new (tumou?r|neoplasm)|last contact"
-    "|(neoplasm|cancer|tumou?r) status|margins?|residual",
+    _OUTCOME: OUTCOME_WORDS,
     "a treatment, which the subtype decides": "\\w*therap\\w*|treat\\w*|\\w*adjuvant|drugs?"
     "|chemo\\w*|radiation|surgery|surgical|regimen|dose",
+    "the database's bookkeeping": "redcap|data access group|dag|complete$|completed by|instance"
+    "|(entered|created|updated|modified|reviewed|abstracted) (by|on|at)|user ?name|pathologist"
+    "|surgeon|physician|locked|verified|data source|(form|record|entry) status|repeat instrument",
     "a date": "date|dob|birth|days (to|from|last)|(?<!age )(?<!per )year|timestamp",
     "about the site or the handling of samples": "hospital|cent(er|re)|institut\\w+|clinic|cohort"
-    "|source site|^site$|site code|batch|plate|vial|consent|freez\\w+|ffpe|oct embedded|collection"
+    "|source site|^site$|(study|recruiting|enrol\\w+) site|site (code|name|no|number)|facility|lab$"
+    "|laboratory|tss|scanner|batch|plate|vial|consent|freez\\w+|ffpe|oct embedded|collection"
     "|procurement|specimen|samples?|version|method|scale (used|other)|project"
     "|staging (system|edition)",
     "derived from genomics, which a site may lack": "fraction genome|mutation count|tmb|aneuploidy"
     "|msi(sensor)? .*score|genetic ancestry",
     "another call of the subtype": "(?<!histologic )(?<!histological )subtypes?|pam 50"
-    "|cluster|intclust",
+    "|cluster|intclust|(three|3) ?gene|threegene|claudin|intrinsic|molecular (class\\w*|type)"
+    "|surrogate|prosigna|blueprint|scmgene|scmod",
 }
 _PATTERNS = {why: re.compile(rf"\b(?:{words})\b") for why, words in _BY_HEADING.items()}
 _DATE = re.compile(
@@ -66,6 +68,22 @@ _DATE = re.compile(
     r"|(\d{1,2} )?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ -](\d{1,2},? )?\d{2,4}",
     re.IGNORECASE,
 )
+_NO_CLASS = re.compile(
+    r"nc|n/c|(un|not|non)(classif|assign|determin|evalua|call)\w*|indeterminate|inconclusive"
+    r"|equivocal|ambiguous|(qc)?fail(ed)?|invalid|insufficient\w*|no(call|result)"
+)
+_PLAIN_VALUES = {
+    "yes",
+    "positive",
+    "negative",
+    "pos",
+    "neg",
+    "other",
+    "high",
+    "low",
+    "intermediate",
+}
+_CODE = re.compile(r"9+|9+[78]|8{2,}|7{2,}|9{2,}\.9+|-(1|8+|9+)")
 MIN_CLASS_SIZE = 5
 
 
@@ -92,6 +110,26 @@ def as_numbers(values: Mapping[str, str], mark: str) -> dict[str, float] | None:
     parsed = {value: parse_number(value.removesuffix("%"), mark) for value in set(values.values())}
     numbers = {p: number for p, value in values.items() if (number := parsed[value]) is not None}
     return numbers if numbers and len(numbers) >= _MIN_SHARE_NUMBERS * len(values) else None
+
+
+def codes_for_missing(numbers: Mapping[str, float]) -> set[float]:
+    """Numbers such as 999 or -1 that lie apart from all the others."""
+    counts = Counter(numbers.values())
+    likely = {number for number in counts if _CODE.fullmatch(f"{number:g}")}
+    others = counts.keys() - likely
+    if len(others) < 2:
+        return set()
+    lowest, highest = min(others), max(others)
+
+    def is_code(number: float) -> bool:
+        if number < 0:
+            # Of the levels -1, 0, 1 and 2, none is a code.
+            is_level = number == -1 and lowest == 0 and len(others) < 4
+            return (lowest >= 0 and not is_level) or number < min(3 * lowest, -50)
+        is_common = counts[number] >= max(3, len(numbers) / 20)
+        return number >= 2 * highest or (is_common and number >= 1.15 * highest and number > 9)
+
+    return set(filter(is_code, likely))
 
 
 def propose(
@@ -155,6 +193,7 @@ def _numerical(heading: str, values: Mapping[str, str], numbers: Mapping[str, fl
     else:
         section["range"] = [-_round_up(-lowest), _round_up(highest)]
     texts = sorted({value for patient, value in values.items() if patient not in numbers})
+    texts = [text for text in texts if not read_band(text, section.get("unit"))]
     remark = f"the data file takes {some(texts, 3)} as missing" if texts else ""
     return Proposal(section, dict.fromkeys(texts), remark)
 
@@ -168,14 +207,14 @@ def _round_up(number: float) -> float:
 
 
 def reason_in_heading(heading: str, label_heading: str) -> str | None:
-    words = " ".join(_WORDS.findall(clean(heading))).lower()
-    label = " ".join(_WORDS.findall(label_heading)).lower()
+    words = " ".join(heading_words(heading))
+    label = " ".join(heading_words(label_heading))
     if heading_key(heading) == heading_key(label_heading):
         return "the label"
     if label and re.search(rf"(?<!\bat )(?<!\bto )\b{label}\b", words):
         return "named after the label, so it probably gives it away"
     if re.search(r"\bage\b", words):
-        return None
+        return _OUTCOME if re.search(rf"\b({OUTCOME_WORDS}|last)\b", words) else None
     return next((why for why, pattern in _PATTERNS.items() if pattern.search(words)), None)
 
 
@@ -196,7 +235,19 @@ def reason_in_values(
         return "an identifier or free text"
     if numbers is not None and _are_serial_numbers(sorted(numbers.values())):
         return "an identifier"
+    if numbers is None and _names_classes(counts, labels):
+        return "another call of the subtype"
     return _leak(values, numbers, labels)
+
+
+def _names_classes(counts: Counter[str], labels: Mapping[str, str]) -> bool:
+    """True if most values are the names of classes. Yes, Positive or 2 could be anything's."""
+    classes = {value_key(label) for label in labels.values()} - _PLAIN_VALUES
+    names = {name for name in classes if len(name) > 2 and not name.isdecimal()}
+    shared = {value: name for value in counts for name in names if value.startswith(name)}
+    return (
+        len(set(shared.values())) > 1 and 2 * sum(map(counts.__getitem__, shared)) > counts.total()
+    )
 
 
 def _are_serial_numbers(numbers: Sequence[float]) -> bool:
@@ -220,7 +271,10 @@ def _leak(
         classes[group][labels[patient]] += 1
     sizes = Counter(labels[patient] for patient in groups)
     if len(sizes) == 1:
-        return f"filled in only for {next(iter(sizes))}, so it gives the label away"
+        (only,) = sizes
+        # Where nearly everyone has one class, that can be chance.
+        chance = (list(labels.values()).count(only) / len(labels)) ** len(groups)
+        return f"filled in only for {only}, so it gives the label away" if chance < 0.001 else None
     # A value that one patient has predicts nothing.
     told = sum(max(counts.values()) for counts in classes.values() if counts.total() > 1)
     if len(groups) - told <= _LEAK_TOLERANCE * (len(groups) - max(sizes.values())):
@@ -230,7 +284,9 @@ def _leak(
             min(counts[name], counts.total() - counts[name]) if counts.total() > 1 else counts[name]
             for counts in classes.values()
         )
-        if size >= _MIN_PATIENTS_TO_JUDGE and errors <= _LEAK_TOLERANCE * size:
+        # Without the column, the best guess errs on the class or on all the others.
+        baseline = min(size, len(groups) - size)
+        if size >= _MIN_PATIENTS_TO_JUDGE and errors <= _LEAK_TOLERANCE * baseline:
             return f"gives the label away: it tells who is {name}"
     return None
 
@@ -274,11 +330,15 @@ def _values(records: Records, heading: str) -> dict[str, str]:
 
 
 def find_classes(records: Records, heading: str) -> tuple[dict[str, str], list[str], list[str]]:
-    """Each patient's class, the classes from the largest, and the labels too rare to learn."""
+    """Each patient's class, the classes from the largest, and the labels that are no class."""
     labels = _values(records, heading)
     records.reading.problems.raise_if_any()
     counts = spellings(labels.values())
-    classes = [label for label, count in counts.most_common() if count >= MIN_CLASS_SIZE]
+    classes = [
+        label
+        for label, count in counts.most_common()
+        if count >= MIN_CLASS_SIZE and not _NO_CLASS.fullmatch(value_key(label))
+    ]
     if len(classes) < 2 or len(counts) > MAX_CLASSES:
         raise MmsubError(
             f"{heading!r} holds {some(counts) or 'nothing'}. Choose a --label column with 2 to "
@@ -298,6 +358,7 @@ def judge_columns(
     decimal: str | None,
 ) -> list[Verdict]:
     known = dict.fromkeys((*ID_HEADINGS, heading_key(id_column or "")), "an identifier")
+    known |= dict.fromkeys(EVENT_HEADINGS, "the database's bookkeeping")
     known[heading_key(site_column or "")] = "the site"
     verdicts = []
     for key, heading in {heading_key(heading): heading for heading in records.headings}.items():
@@ -325,10 +386,21 @@ def _judge_values(
         return Verdict(
             heading, reason="its numbers could have decimals or thousands: add --decimal"
         )
+    numbers = as_numbers(values, mark) or {}
+    codes = codes_for_missing(numbers)
+    coded = sorted({value for patient, value in values.items() if numbers.get(patient) in codes})
+    values = {patient: value for patient, value in values.items() if value not in coded}
     labelled = {patient: value for patient, value in values.items() if patient in labels}
     if reason := reason_in_values(labelled, as_numbers(labelled, mark), labels):
         return Verdict(heading, reason=reason)
     if (proposal := propose(heading, values, as_numbers(values, mark))) is None:
         return Verdict(heading, reason="too few patients share its values")
+    if coded:
+        remarks = [f"the data file takes {some(coded)} as a code for missing", proposal.remark]
+        proposal = Proposal(
+            proposal.section,
+            dict.fromkeys(coded) | proposal.codes,
+            "; ".join(filter(None, remarks)),
+        )
     name = re.sub(r"[\W_]+", "_", heading.casefold().replace("%", " percent")).strip("_")
     return Verdict(heading, name[:200], proposal)

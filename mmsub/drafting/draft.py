@@ -54,7 +54,7 @@ class Draft:
     Attributes:
         study: The study file.
         data: The data file.
-        rare_labels: Labels with too few patients to be classes.
+        rare_labels: Labels that have too few patients, or that stand for no class.
         columns: For each column, its `heading`, its `field` and `type` if kept, and a `remark`.
     """
 
@@ -67,7 +67,8 @@ class Draft:
     def __str__(self) -> str:
         lines = [f"Classes: {', '.join(self.classes)}"]
         if self.rare_labels:
-            lines.append(f"Excluded, under {MIN_CLASS_SIZE} patients: {some(self.rare_labels, 64)}")
+            why = f"as no class or under {MIN_CLASS_SIZE} patients"
+            lines.append(f"Excluded, {why}: {some(self.rare_labels, 64)}")
         kept = self.columns["field"] != ""
         for title, columns in (("Fields", self.columns[kept]), ("Left out", self.columns[~kept])):
             lines += ["", title] if len(columns) else []
@@ -89,18 +90,20 @@ def init(
     id_column: str | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
+    rows: Mapping[str, Sequence[str] | str] | None = None,
     overwrite: bool = False,
 ) -> Draft:
     """Write `study.yaml` and `data.yaml` in `out`, from tables of labels and clinical records.
 
     `label` is the heading of the classes. `numbers` names any further tables of numbers.
+    `rows` keeps only the rows that have the given values, by heading.
     """
     out = Path(out)
     study_path, data_path = draft_paths(out, overwrite=overwrite)
     paths = [tables] if isinstance(tables, str | Path | pd.DataFrame) else list(tables)
     if not all(isinstance(path, str | Path) for path in paths):
         raise MmsubError("A data file can name only files. Save each table, and give its path.")
-    options = _given(sheet=sheet, id_column=id_column, decimal=decimal)
+    options = _given(sheet=sheet, id_column=id_column, decimal=decimal, rows=dict(rows or {}))
     source = parse_settings(RecordsSource, {"path": paths, **options}, origin="init")
     records = Records(source, Reading("clinical"), [label])
     labels, classes, rare_labels = find_classes(records, label)
@@ -112,12 +115,16 @@ def init(
     kept = [verdict for verdict in verdicts if verdict.proposal]
 
     def tables_with(*headings: str | None) -> dict[str, Any]:
-        found = [
-            _relative(path, out)
+        found = {
+            _relative(path, out): table
             for path, table in zip(paths, records.tables, strict=True)
             if table.find([heading for heading in headings if heading])
-        ]
-        return {"path": found if len(found) > 1 else found[0], **options}
+        }
+        picks = {
+            h: list(v) for h, v in source.rows.items() if any(t.find([h]) for t in found.values())
+        }
+        names = list(found)
+        return _given(path=names if len(names) > 1 else names[0], **options | {"rows": picks})
 
     sections: dict[str, Any] = {}
     sources: dict[str, Any] = {}

@@ -71,6 +71,11 @@ class Table:
         return pd.DataFrame(columns).set_axis(self.headings, axis="columns")
 
 
+def question_of(heading: str) -> str:
+    """The heading, without the choice if it is a checkbox's."""
+    return box[1] if (box := _CHECKBOX.fullmatch(heading)) else heading
+
+
 def _is_ticked(cell: str) -> bool:
     return not is_missing(cell) and value_key(cell) not in _UNTICKED
 

@@ -142,6 +142,10 @@ def load_bundles(
     return {name: ArrayBundle.load(folder / f"{name}.safetensors") for name in names}
 
 
+def is_model_folder(path: Path) -> bool:
+    return any((folder / "model.json").is_file() for folder in (path, path / "model"))
+
+
 def load_model(folder: Path | str) -> FusedModel:
     """Open a model folder, or the `model` folder of a run."""
     folder = Path(folder)

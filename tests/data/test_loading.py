@@ -2,10 +2,10 @@ import pandas as pd
 import pytest
 
 from mmsub._util.errors import MmsubError
-from mmsub.data.checking import check
 from mmsub.data.loading import read_cohort
 from mmsub.readers.reading import PatientIds
 from mmsub.study import load_study
+from mmsub.trained.checking import check
 
 STUDY = load_study(
     {
@@ -121,3 +121,9 @@ def test_check_counts_patients_and_says_why_others_are_left_out():
         ["rna", "labelled patients not in its files", 1],
         ["rna", "patients without a usable label", 2],
     ]
+
+
+def test_check_fails_where_a_modality_has_no_usable_patient():
+    empty = {"path": pd.DataFrame({"sample": ["P1"], "x": [None]})}
+    report = check(STUDY, data(modalities={"rna": numbers("P1"), "protein": empty}))
+    assert [problem[:29] for problem in report.problems] == ["protein: no patient is usable"]

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from mmsub._util.errors import MmsubError
-from mmsub.data.checking import check
 from mmsub.drafting.cbioportal import fetch
 from mmsub.study import load_study
+from mmsub.trained.checking import check
 
 PATIENTS = [f"TCGA-A{n % 3}-{n:04}" for n in range(12)]
 

@@ -1,13 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from mmsub._util.errors import MmsubError
 from mmsub.cli import build_app
-from mmsub.data.checking import check
 from mmsub.drafting.draft import init
 from mmsub.study import load_study
+from mmsub.trained.checking import check
 
 SIZE = 150
 
@@ -83,3 +84,62 @@ def test_the_commands(table, tmp_path):
     table.write_text(table.read_text().replace(";IV;", ";V;"))
     result = run(*checking)
     assert result.exit_code == 1 and "Unknown stage 'V'" in result.output
+
+
+def draft_of(folder, labels, **columns):
+    folder.mkdir(exist_ok=True)
+    table = pd.DataFrame({"id": [f"P{n}" for n in range(len(labels))], "call": labels, **columns})
+    table.to_csv(folder / "t.csv", index=False)
+    draft = init(folder / "t.csv", label="call", out=folder)
+    assert check(draft.study, draft.data).ok
+    return draft, load_study(draft.study)
+
+
+def test_bookkeeping_and_other_calls_stay_out(tmp_path):
+    random = np.random.default_rng(0)
+    others = {
+        "THREEGENE": random.choice(["ER+/HER2- Low Prolif", "HER2+"], SIZE),
+        "second_opinion": random.choice(["LumA", "Basal-like"], SIZE),
+        "redcap_data_access_group": random.choice(["north", "south"], SIZE),
+        "pathology_complete": random.choice([0, 2], SIZE),
+        "age_at_death": random.integers(50, 90, SIZE),
+    }
+    labels = random.choice(["LumA", "Basal", "NC"], SIZE)
+    _, study = draft_of(tmp_path, labels, age=random.integers(30, 80, SIZE), **others)
+    assert list(study.modalities["clinical"].fields) == ["age"]
+    assert study.excluded_labels == ("NC",)
+
+
+def test_codes_for_missing_are_mapped_to_null(tmp_path):
+    random = np.random.default_rng(0)
+    labels = random.choice(["a", "b"], SIZE)
+    ranges = {"age": (30, 84), "size": (5, 60), "nodes": (0, 12), "grade": (1, 4), "level": (-1, 3)}
+    clean = pd.DataFrame({name: random.integers(*ends, SIZE) for name, ends in ranges.items()})
+    codes = {"age": 99, "size": 999, "nodes": -1, "grade": 9}
+    clean = clean.astype("Int64")
+    clean.loc[:14, list(codes)] = None
+    draft, study = draft_of(tmp_path / "coded", labels, **clean.fillna(codes))
+    assert study == draft_of(tmp_path / "clean", labels, **clean)[1]
+    fields = yaml.safe_load(draft.data.read_text())["modalities"]["clinical"]["fields"]
+    assert fields == {name: {"values": {str(code): None}} for name, code in codes.items()}
+    assert "takes '999' as a code for missing" in str(draft)
+
+
+def test_a_class_that_nearly_everyone_has_makes_no_column_a_leak(tmp_path):
+    random = np.random.default_rng(0)
+    labels = np.where(np.arange(500) < 480, "common", "rare")
+    columns = {"age": random.integers(30, 80, 500), "stage": random.choice(["I", "II", "III"], 500)}
+    _, study = draft_of(tmp_path, labels, copy=np.where(labels == "rare", "x", "y"), **columns)
+    assert list(study.modalities["clinical"].fields) == ["age", "stage"]
+
+
+def test_one_event_is_picked(tmp_path):
+    rows = [
+        f"P{n},{event},{'ab'[n % 2]},{30 + n // 2 + later}"
+        for n in range(40)
+        for later, event in enumerate(["base", "later"])
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(["record_id,redcap_event_name,call,age", *rows]))
+    arguments = ["init", str(tmp_path / "t.csv"), "--label=call", f"--out={tmp_path}"]
+    CliRunner().invoke(build_app(), [*arguments, "--rows", "redcap_event_name=base"])
+    assert check(tmp_path / "study.yaml", tmp_path / "data.yaml").patients.loc["Total", "Any"] == 40

@@ -58,6 +58,17 @@ FORMS = {
     "footnote": CLEAN + "\nExported by the registry\n",
     "trimmed ends": CLEAN.replace(",\n", "\n"),
     "totals": CLEAN + "Total,116.5,,\n",
+    "summaries": CLEAN + "Mean (SD),58,,\nMin,55.5,,\nMAX,61,,\n",
+    "descriptions": CLEAN.replace(
+        "grade\n", "grade\nNumber of the case,Age in years,Receptor,WHO\n"
+    ),
+    "two header rows": CLEAN.replace(HEADER, "Patient ID,Age,ER,,Grade\n,years,Status,%,").replace(
+        "ive,", "ive,1,"
+    ),
+    "units": CLEAN.replace("grade\n", "grade\n,(years),,\n"),
+    "REDCap's record_id": CLEAN.replace("patient_id", "record_id"),
+    "R's write.table": '"age" "er_status" "grade"\n'
+    '"007" 55.5 "Positive" "G2"\n"MÜLLER-2" 61 "Negative" NA\n',
     "repeated header and row": CLEAN + CLEAN,
     "split record": CLEAN.replace("55.5,Positive,G2", "55.5,,\n007,,Positive,G2"),
     "R's row names": f"{HEADER}\n1,{ROWS[0]}\n2,{ROWS[1]}\n",
@@ -97,6 +108,40 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     book.active["A2"].number_format, book.active["B2"].number_format = "000", "0%"
     book.save(tmp_path / "a.xlsx")
     assert read_table(tmp_path / "a.xlsx").to_frame().values.tolist() == [["007", "7%"]]
+
+
+def test_merged_cells_are_filled_and_hidden_sheets_passed_over(read):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    rows = [["Export"], ["Patient ID", "ER", None, "Age"], [None, "Status", "%"]]
+    for row in [*rows, ["P1", "Positive", 90, 50], ["P2", None, 80, 60]]:
+        book.active.append(row)
+    for cells in ("A1:D1", "A2:A3", "B2:C2", "D2:D3", "B4:B5"):
+        book.active.merge_cells(cells)
+    book.create_sheet("Lists").append(["a", "b"])
+    book["Lists"].sheet_state = "hidden"
+    book.save(file)
+    assert records(read("clinical", file.getvalue())) == {
+        "P1": {"age": 50, "er_status": "Positive"},
+        "P2": {"age": 60, "er_status": "Positive"},
+    }
+
+
+def test_groups_above_the_header_tell_its_headings_apart(tmp_path):
+    (tmp_path / "a.csv").write_text(",ER,,PR,,\nid,Status,%,Status,%,Age\nP1,+,9,-,0,50\n")
+    headings = read_table(tmp_path / "a.csv", headings=["age"]).headings
+    assert headings == ["id", "ER Status", "ER %", "PR Status", "PR %", "Age"]
+
+
+def test_a_stray_cell_does_not_fill_the_memory(refusal):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.active["A1"] = book.active["XFD1000000"] = "x"
+    book.save(file)
+    assert "stray cell" in refusal("clinical", file.getvalue())
+
+
+def test_a_matrix_from_r_is_read(read):
+    inputs = read("table", '"P1" "P2"\n"cg00000001" 0.5 NA\n"cg00000002" 1 2\n').inputs["table"]
+    assert inputs.patients == ["P1", "P2"] and inputs.features[0].tolist() == [0.5, 1]
 
 
 def zipped(size):

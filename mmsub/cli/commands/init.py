@@ -30,6 +30,10 @@ def register(app: typer.Typer) -> None:
         id_column: Annotated[str | None, typer.Option(help="The column of patients' IDs.")] = None,
         sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
         decimal: Annotated[str | None, typer.Option(help="The decimal mark: . or ,")] = None,
+        rows: Annotated[
+            list[str] | None,
+            typer.Option(metavar="COLUMN=VALUE", help="Use only such rows. Can be repeated."),
+        ] = None,
         overwrite: OverwriteOption = False,
     ) -> None:
         """Draft a study file and a data file from your tables."""
@@ -38,6 +42,11 @@ def register(app: typer.Typer) -> None:
         named = [text.partition("=") for text in numbers or []]
         if not all(path for _, _, path in named):
             raise MmsubError("Write --numbers as NAME=FILE, such as methylation=beta.csv.")
+        picked: dict[str, list[str]] = {}
+        for heading, _, value in (text.partition("=") for text in rows or []):
+            if not value:
+                raise MmsubError("Write --rows as COLUMN=VALUE, such as visit=baseline.")
+            picked.setdefault(heading, []).append(value)
         draft = init(
             tables,
             label=label,
@@ -49,6 +58,7 @@ def register(app: typer.Typer) -> None:
             id_column=id_column,
             sheet=sheet,
             decimal=decimal,
+            rows=picked,
             overwrite=overwrite,
         )
         typer.echo(str(draft))

@@ -8,7 +8,14 @@ from pydantic import Field, StringConstraints, model_validator
 
 from mmsub._util.arrays import Floats
 from mmsub.inputs import Inputs
-from mmsub.modalities.clinical.fields import UNITS, ClinicalField, ClinicalSource
+from mmsub.modalities.clinical.fields import (
+    HIDDEN_IF_EMPTY,
+    UNITS,
+    ClinicalField,
+    ClinicalSource,
+    Contradiction,
+    check_contradiction,
+)
 from mmsub.readers.reading import Reading
 from mmsub.readers.spelling import heading_key
 from mmsub.study.plugins import Modality
@@ -25,9 +32,12 @@ class Clinical(Modality):
     models = ("linear", "mlp", "text")
 
     fields: dict[FieldName, ClinicalField] = Field(min_length=1, max_length=500)
+    contradictions: Annotated[tuple[Contradiction, ...], HIDDEN_IF_EMPTY] = ()
 
     @model_validator(mode="after")
-    def _one_field_a_heading(self) -> Self:
+    def _check(self) -> Self:
+        for rule in self.contradictions:
+            check_contradiction(rule, self.fields)
         owners: dict[str, str] = {}
         for name, field in self.fields.items():
             for heading in (name, *field.headings):
@@ -72,7 +82,7 @@ class Clinical(Modality):
     def read(self, source: ClinicalSource, reading: Reading) -> Inputs:
         from mmsub.modalities.clinical.records import read_records
 
-        records = read_records(self.fields, source, reading)
+        records = read_records(self.fields, self.contradictions, source, reading)
         for patient in [patient for patient, record in records.items() if not record]:
             reading.unusable(patient, "every field is missing")
             del records[patient]

@@ -1,12 +1,13 @@
 """A clinical field as the study declares it, and as a site's data file maps it."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from mmsub.readers.sources import RecordsSource
-from mmsub.readers.spelling import value_key
-from mmsub.settings import DataPath, Settings, Text, Texts
+from mmsub.readers.spelling import some, value_key
+from mmsub.settings import DataPath, Settings, Text, Texts, unknown_name
 
 # Each unit's size, among those that it can be converted to.
 UNITS: tuple[dict[str | None, float], ...] = (
@@ -15,6 +16,9 @@ UNITS: tuple[dict[str | None, float], ...] = (
     {"g": 1, "kg": 1000, "lb": 453.59237},
     {"%": 1, "fraction": 100},
 )
+
+# A key that stored studies lack must stay out of their fingerprints.
+HIDDEN_IF_EMPTY = Field(exclude_if=lambda value: not value, max_length=50)
 
 
 class ClinicalField(Settings):
@@ -28,6 +32,10 @@ class ClinicalField(Settings):
         aliases: Other spellings of each category.
         scores: A number for each ordinal category, in place of its rank.
         missing: Values that mean missing, besides the usual ones.
+        prefixes: What may stand before a value without changing it, as "p" does in "pT1".
+        suffixes: What may follow one.
+        mistaken_for: Other scales that sites put in this column, with their lowest and highest
+            whole numbers. A column that holds nothing else is refused.
     """
 
     type: Literal["numerical", "ordinal", "categorical"]
@@ -39,13 +47,18 @@ class ClinicalField(Settings):
     aliases: dict[Text, Texts] = Field(default_factory=dict)
     scores: tuple[float, ...] = ()
     missing: Texts = ()
+    prefixes: Annotated[Texts, HIDDEN_IF_EMPTY] = ()
+    suffixes: Annotated[Texts, HIDDEN_IF_EMPTY] = ()
+    mistaken_for: Annotated[dict[str, tuple[int, int]], HIDDEN_IF_EMPTY] = Field(
+        default_factory=dict
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         foreign = {
-            "numerical": ("categories", "aliases", "scores"),
-            "ordinal": ("range", "unit", "codes"),
-            "categorical": ("range", "unit", "codes", "scores"),
+            "numerical": ("categories", "aliases", "scores", "prefixes", "suffixes"),
+            "ordinal": ("range", "unit", "codes", "mistaken_for"),
+            "categorical": ("range", "unit", "codes", "scores", "mistaken_for"),
         }
         for key in foreign[self.type]:
             if getattr(self, key):
@@ -97,6 +110,35 @@ class ClinicalField(Settings):
             return [float(value == category) for category in self.categories]
         rank = self.categories.index(value)
         return [self.scores[rank] if self.scores else rank]
+
+
+class Between(Settings):
+    """The numbers strictly between two bounds. Either may be left open."""
+
+    above: float | None = None
+    below: float | None = None
+
+    def holds(self, number: float) -> bool:
+        return (self.above is None or number > self.above) and (
+            self.below is None or number < self.below
+        )
+
+
+# By field: values that no one patient can have together.
+type Contradiction = dict[str, Between | Texts]
+
+
+def check_contradiction(rule: Contradiction, fields: Mapping[str, ClinicalField]) -> None:
+    if len(rule) < 2:
+        raise ValueError("A contradiction needs two or more fields. Add one.")
+    for name, values in rule.items():
+        if name not in fields:
+            raise ValueError(f"contradictions: {unknown_name('field', name, list(fields))}")
+        if categories := fields[name].categories:
+            if isinstance(values, Between) or not set(values) <= set(categories):
+                raise ValueError(f"contradictions: give {name} any of {some(categories, 20)}.")
+        elif not isinstance(values, Between) or values.above is values.below is None:
+            raise ValueError(f"contradictions: give {name} `above`, `below` or both.")
 
 
 class SiteField(Settings):

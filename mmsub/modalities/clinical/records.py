@@ -1,26 +1,33 @@
 """Finding the study's fields among a site's columns, and reading each patient's record."""
 
 import difflib
-import re
 from collections.abc import Mapping, Sequence
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
-from mmsub.modalities.clinical.fields import ClinicalField, ClinicalSource, SiteField
-from mmsub.modalities.clinical.values import ValueReader
-from mmsub.readers.headings import ID_HEADINGS
+from mmsub.modalities.clinical.fields import (
+    UNITS,
+    Between,
+    ClinicalField,
+    ClinicalSource,
+    Contradiction,
+    SiteField,
+)
+from mmsub.modalities.clinical.offers import Offer, find_offers
+from mmsub.modalities.clinical.values import ValueReader, as_yaml, is_code_for_missing
+from mmsub.readers.headings import ID_HEADINGS, heading_words
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import Column, Records
-from mmsub.readers.spelling import clean, heading_key, outside, some
+from mmsub.readers.spelling import heading_key, outside, some
+from mmsub.readers.tables import question_of
 from mmsub.settings import unknown_name
-
-_REMARK = re.compile(r"\s*[(\[].*|[ _.]+(in[ _.]+)?(days|weeks|months|years|yrs)$", re.IGNORECASE)
-# "Oestrogen" is abbreviated as "estrogen" is, and "Patient age" is about age.
-_WORD = re.compile(r"(?:patient(?:'s)?[\W_]+)?(?:o(?=e))?([^\W_]+)")
 
 
 def read_records(
-    fields: Mapping[str, ClinicalField], source: ClinicalSource, reading: Reading
+    fields: Mapping[str, ClinicalField],
+    contradictions: Sequence[Contradiction],
+    source: ClinicalSource,
+    reading: Reading,
 ) -> dict[str, dict[str, str | float]]:
     """Each wanted patient's values, by field. A missing value is absent."""
     # One data file can serve several studies, so a field that is not recorded need not be this
@@ -43,7 +50,7 @@ def read_records(
     tables = Records(source, reading, [h for known in headings.values() for h in known])
     records: dict[str, dict[str, str | float]] = {patient: {} for patient in tables.patients}
     absent: dict[str, list[str]] = {}
-    used: set[str] = set()
+    found: dict[str, list[Column]] = {}
     for name, known in headings.items():
         with reading.problems.caught():
             if sites[name].column:
@@ -53,27 +60,29 @@ def read_records(
             if not columns:
                 absent[name] = known
                 continue
-            used.update(column.heading for column in columns)
+            found[name] = columns
             read_value = ValueReader(name, fields[name], sites[name], columns, source.decimal)
             values = tables.merge(columns, read_value)
             for patient, value in values.items():
                 records[patient][name] = value
             reading.count(f"patients without {name}", len(records) - len(values))
-    if len(absent) == len(headings):
-        raise MmsubError(
-            f"{tables.origin} has none of the study's fields ({some(fields, 20)}). Its headings "
-            f"are {some(tables.headings, 12)}. Map them in the data file, as "
-            f"`fields: {{{next(iter(fields))}: {{column: HEADING}}}}`."
-        )
+    for rule in contradictions:
+        with reading.problems.caught():
+            _check_contradictions(rule, fields, records, found)
     if absent:
-        unused = [heading for heading in tables.headings if heading not in used]
+        used = [column.heading for columns in found.values() for column in columns]
+        unused = outside(map(question_of, tables.headings), used)
         if reading.fields is not None:
-            unused = [heading for heading in unused if not outside([heading], reading.fields)]
-        candidates = {
-            name: _candidate(name, fields[name], known, unused, tables)
-            for name, known in absent.items()
-        }
-        _report_absent(absent, candidates, unused, source, tables.origin, reading)
+            unused = outside(unused, outside(unused, reading.fields))
+        unused = list(dict.fromkeys(unused))
+        offers = find_offers(fields, unused, tables)
+        if not found and not offers.keys() & absent.keys():
+            raise MmsubError(
+                f"{tables.origin} has none of the study's fields ({some(fields, 20)}). Its "
+                f"headings are {some(tables.headings, 12)}. Map them in the data file, as "
+                f"`fields: {{{next(iter(fields))}: {{column: HEADING}}}}`."
+            )
+        _report_absent(absent, offers, unused, source, tables.origin, reading)
     return records
 
 
@@ -83,7 +92,7 @@ def _headings(name: str, field: ClinicalField, site: SiteField) -> list[str]:
 
 def _report_absent(
     absent: Mapping[str, Sequence[str]],
-    candidates: Mapping[str, str | None],
+    offers: Mapping[str, Sequence[Offer]],
     unused: Sequence[str],
     source: ClinicalSource,
     origin: str,
@@ -91,16 +100,17 @@ def _report_absent(
 ) -> None:
     """A new patient's table may lack fields, but an unknown heading must not pass for that."""
     under = f"under modalities.{reading.name} in the data file"
-    lacking = []
-    for name, similar in candidates.items():
-        if similar is None:
-            lacking.append(name)
-        else:
-            reading.problems.add(
-                f"{origin} has no column for {name}, but has {similar!r}. If that is it, add "
-                f"`fields: {{{name}: {{column: {similar!r}}}}}` {under}. If not, add {name} to "
-                "`not_recorded` there."
-            )
+    lacking = [name for name in absent if name not in offers]
+    for name in (name for name in absent if name in offers):
+        offer, *others = offers[name]
+        slips = ", ".join(f"{as_yaml(cell)}: {as_yaml(to)}" for cell, to in offer.values.items())
+        mapping = f"column: {offer.heading!r}" + (f", values: {{{slips}}}" if slips else "")
+        also = f" It also has {some(other.heading for other in others)}." if others else ""
+        reading.problems.add(
+            f"{origin} has no column for {name}, but has {offer.heading!r}. If that is it, add "
+            f"`fields: {{{name}: {{{mapping}}}}}` {under}{_with_unit(offer.heading)}. If not, add "
+            f"{name} to `not_recorded` there.{also}"
+        )
     if lacking and reading.for_training:
         expected = ", ".join(f"{name} ({absent[name][0]!r})" for name in lacking)
         reading.problems.add(
@@ -119,51 +129,51 @@ def _report_absent(
         )
 
 
-def _candidate(
-    name: str, field: ClinicalField, known: Sequence[str], unused: Sequence[str], tables: Records
-) -> str | None:
-    """An unused heading that may be this field's: misspelt, or related and with fitting values."""
-    for heading in unused:
-        if any(_resembles(heading, own) for own in known) or (
-            any(_is_related(heading, own) for own in known)
-            and _values_fit(name, field, tables.find([heading]))
-        ):
-            return heading
-    return None
+def _with_unit(heading: str) -> str:
+    units = [word for word in heading_words(heading) if any(word in sizes for sizes in UNITS)]
+    return f", with `unit: {units[-1]}` beside `column`" if units and units[-1] != "in" else ""
 
 
-def _is_related(heading: str, known: str) -> bool:
-    """True if both start with one word, as "ER IHC" and "ER status", or one spells it out."""
-    one, other = _words(heading), _words(known)
-    return bool(one and other) and (
-        one[0] == other[0] or _spells_out(one, other[0]) or _spells_out(other, one[0])
+def _check_contradictions(
+    rule: Contradiction,
+    fields: Mapping[str, ClinicalField],
+    records: Mapping[str, Mapping[str, str | float]],
+    columns: Mapping[str, Sequence[Column]],
+) -> None:
+    def holds(value: str | float | None, values: Between | Sequence[str]) -> bool:
+        if isinstance(values, Between):
+            return isinstance(value, int | float) and values.holds(value)
+        return value in values
+
+    patients = {
+        patient: record
+        for patient, record in records.items()
+        if all(holds(record.get(name), values) for name, values in rule.items())
+    }
+    if not patients:
+        return
+    name = next((name for name in rule if not fields[name].categories), next(iter(rule)))
+    column, *_ = (own for own in columns[name] if not patients.keys().isdisjoint(own.patients))
+    rows = [row for row, patient in enumerate(column.patients) if patient in patients]
+    record = patients[column.patients[rows[0]] or ""]
+    values = " and ".join(f"{own} {_shown(record[own], fields[own])}" for own in rule)
+    numbers = {n for r in patients.values() if isinstance(n := r[name], int | float)}
+    remedy = "Correct the one that is wrong, or leave it empty."
+    if code := next(filter(is_code_for_missing, sorted(numbers)), None):
+        remedy += (
+            f" If {code:g} means unknown, empty those cells, or map it to null for every patient: "
+            f"`fields: {{{name}: {{values: {{{code:g}: null}}}}}}` in the data file."
+        )
+    elif fields[name].unit == "%" and numbers and 0 < min(numbers) <= max(numbers) < 1:
+        remedy = "The column mixes fractions and percentages. Write them all as percentages."
+    places = some((column.table.row_numbers[row] for row in rows), 10).replace("'", "")
+    raise MmsubError(
+        f"{column.table.origin}, row{'s' * (len(rows) > 1)} {places}, column {column.heading!r}: "
+        f"{values} contradict each other. {remedy}"
     )
 
 
-def _words(heading: str) -> list[str]:
-    """A name such as HER-2 is one word."""
-    return _WORD.findall(re.sub(r"-(?=\d)", "", clean(heading).casefold()))
-
-
-def _spells_out(words: Sequence[str], abbreviation: str) -> bool:
-    return len(abbreviation) > 1 and "".join(word[0] for word in words).startswith(abbreviation)
-
-
-def _values_fit(name: str, field: ClinicalField, columns: Sequence[Column]) -> bool:
-    try:
-        read_value = ValueReader(name, field, SiteField(), columns, None)
-        values = {read_value(cell) for column in columns for cell in set(column.cells())}
-    except MmsubError, ValueError:
-        return False
-    return bool(values - {None})
-
-
-def _resembles(heading: str, known: str) -> bool:
-    """True for a slip of a letter or two, or a remark such as "(days)"."""
-    one, other = heading_key(_REMARK.sub("", heading)), heading_key(known)
-    longest = max(len(one), len(other))
-    slips = 0 if longest < 3 else 1 if longest < 9 else 2
-    if not one or abs(len(one) - len(other)) > slips:
-        return False
-    blocks = difflib.SequenceMatcher(None, one, other).get_matching_blocks()
-    return longest - sum(block.size for block in blocks) <= slips
+def _shown(value: str | float, field: ClinicalField) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:g}%" if field.unit == "%" else f"{value:g} {field.unit or ''}".strip()
