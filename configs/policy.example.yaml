@@ -2,6 +2,7 @@
 
 # Which modalities a study may use, and which columns of clinical and other tables: each field's
 # name and every heading that the study gives it. null allows all that the data file names.
+# No column under another heading is read, such as "age (years)", unless the data file names it.
 modalities: null
 fields: null
 

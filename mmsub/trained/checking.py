@@ -27,15 +27,18 @@ def check(
     if not found.problems.found:
         with found.problems.caught():
             if model:
-                found = _try_predicting(model, found)
+                found = _screened(model, found)
             elif data.labels:
                 _check_training(study, found)
     return report(study, data, found)
 
 
-def _try_predicting(model: FusedModel, found: ReadResult) -> ReadResult:
-    model.outputs(found.cohort)
-    return replace(found)
+def _screened(model: FusedModel, found: ReadResult) -> ReadResult:
+    cohort = model.screen(found.cohort)
+    for patient, reasons in cohort.reasons.items():
+        for name, reason in reasons.items():
+            found.modalities[name].unusable(patient, reason)
+    return replace(found, cohort=cohort)
 
 
 def _check_training(study: Study, found: ReadResult) -> None:
