@@ -86,7 +86,7 @@ def conclude(hospital: HospitalFolder) -> None:
 
     def open_site() -> Site:
         held = agreement.sites[profile.name].modalities
-        cohort = read_local_cohort(agreement.study, profile.data, held)
+        cohort = read_local_cohort(agreement.study, profile.data, hospital.policy, held)
         return Site(profile.name, agreement.study, cohort)
 
     job_of(agreement).conclude(agreement, hospital.results, open_site)

@@ -212,7 +212,7 @@ def _groups_header(upper: list[str], headings: list[str]) -> bool:
 
 def _joined(upper: list[str], lower: list[str], complete: Collection[str]) -> list[str]:
     """A heading of `upper` spans the gap to its right. Keys in `complete` need nothing from it."""
-    spans = accumulate(upper, lambda left, cell: cell or left)
+    spans: Iterator[str] = accumulate(upper, lambda left, cell: cell or left)
     repeated = _repeats(lower)
     headings = []
     for own, span, cell in zip(upper, spans, chain(lower, [""] * len(upper)), strict=False):

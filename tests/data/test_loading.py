@@ -6,6 +6,7 @@ from mmsub.data.loading import read_cohort
 from mmsub.readers.reading import PatientIds
 from mmsub.study import load_study
 from mmsub.trained.checking import check
+from tests.support import make_cohort, make_study, run
 
 STUDY = load_study(
     {
@@ -127,3 +128,10 @@ def test_check_fails_where_a_modality_has_no_usable_patient():
     empty = {"path": pd.DataFrame({"sample": ["P1"], "x": [None]})}
     report = check(STUDY, data(modalities={"rna": numbers("P1"), "protein": empty}))
     assert [problem[:29] for problem in report.problems] == ["protein: no patient is usable"]
+
+
+def test_check_tries_the_files_against_a_model():
+    model = run(make_study(["x"]), make_cohort(widths={"x": 3}, absent=0, sites=3)).model
+    files = {"modalities": {"x": numbers("P1", "P2")}}
+    assert check(model.study, files).ok
+    assert "not the 3 that the model was trained on" in check(model, files).problems[0]

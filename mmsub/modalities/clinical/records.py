@@ -153,7 +153,7 @@ def _check_contradictions(
     if not patients:
         return
     name = next((name for name in rule if not fields[name].categories), next(iter(rule)))
-    column, *_ = (own for own in columns[name] if not patients.keys().isdisjoint(own.patients))
+    column, *_ = (own for own in columns[name] if any(p in patients for p in own.patients))
     rows = [row for row, patient in enumerate(column.patients) if patient in patients]
     record = patients[column.patients[rows[0]] or ""]
     values = " and ".join(f"{own} {_shown(record[own], fields[own])}" for own in rule)
