@@ -8,7 +8,7 @@ Each patient gets three scores, which fall where an input means something else:
 
 A score that cannot tell, as with few features, is NaN. A reference holds the `directions`, and
 `floors`: for each score, one for a patient and one for most of a file. A private reference has only
-its noisy mean, so it judges the profile alone, at no cost in privacy.
+its noisy mean and scale, so it has fixed floors and no directions, and costs no privacy.
 """
 
 from collections.abc import Mapping
@@ -37,6 +37,8 @@ _FEWEST_DIRECTIONS, _FEWEST_PATIENTS = 8, 8
 _FLOOR = 0.3
 _MARGIN = 0.6
 _NO_FLOOR = -1e6
+# A noisy scale may be several times too large, and means little where the mean is this unsure.
+_PRIVATE_SPREAD, _MOST_ERROR = 0.1, 0.5
 # The mean must make up this much of an input, and stand this many standard errors above chance.
 _LEAST_PROFILE, _LEAST_EVIDENCE = 0.3, 5
 _FLAT = "the features vary far less than those that the model was trained on"
@@ -102,9 +104,12 @@ def with_floors(reference: ArrayBundle, modality: str, training: Training) -> St
     if len(reference["kept"]) < _FEWEST_FEATURES:
         return reference
     if training.noise:
-        if may_be_flat or "mean_error" not in reference.meta:
+        if "mean_error" not in reference.meta:
             return reference
-        floors[:, _PROFILE] = _FLOOR
+        if reference.meta["mean_error"] < _MOST_ERROR:
+            floors[:, _SPREAD] = _PRIVATE_SPREAD
+        if not may_be_flat:
+            floors[:, _PROFILE] = _FLOOR
     else:
         question = ScreeningScores(modality=modality, patients=patients, reference=reference)
         histograms = (yield from ask(question))["histograms"]
@@ -121,8 +126,8 @@ def with_floors(reference: ArrayBundle, modality: str, training: Training) -> St
                     floors[0, score] = min(floors[1, score], _MARGIN * rare) or _NO_FLOOR
         if count < _FEWEST_DIRECTIONS:
             floors[0, _STRUCTURE] = _NO_FLOOR
-        if may_be_flat:
-            floors[0, [_SPREAD, _PROFILE]] = _NO_FLOOR
+    if may_be_flat:
+        floors[0, [_SPREAD, _PROFILE]] = _NO_FLOOR
     return ArrayBundle({**reference.arrays, "floors": floors}, reference.meta)
 
 
@@ -144,7 +149,7 @@ def screen(
         counted = (doubtful if len(found) >= _FEWEST_PATIENTS else left_out).any(axis=1)
         if refuse and 2 * counted.sum() > len(found):
             problems.add(_refusal(study, name, counted, is_flat=flat[counted].mean() > 0.5))
-        for row in np.flatnonzero(left_out.any(axis=1)):
+        for row in np.flatnonzero(left_out.any(axis=1)).tolist():
             reasons.setdefault(inputs[name].patients[row], {})[name] = (
                 _FLAT if flat[row] else _UNLIKE
             )

@@ -126,7 +126,7 @@ def _is_breakpoint(profile: Profile, ratios: Floats) -> Mask:
     return (np.diff(profile.starts // STRIDE) == 0) & (np.abs(np.diff(ratios)) >= _STEP)
 
 
-def _by_state_and_size(profile: Profile, ratios: Floats) -> Floats:
+def _by_state_and_size(profile: Profile, ratios: Floats) -> Integers:
     begins = _is_breakpoint(profile, ratios) | (np.diff(profile.starts // STRIDE) > 0)
     merged = np.append(0, begins.cumsum())
     lengths = np.bincount(merged, profile.lengths)

@@ -1,7 +1,7 @@
 """Any table of numbers, such as methylation or expression."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -28,7 +28,7 @@ from mmsub.readers.reading import Reading
 from mmsub.readers.records import find_id_column, no_column
 from mmsub.readers.rows import Sheet
 from mmsub.readers.sources import TableSource
-from mmsub.readers.spelling import heading_key, some, value_key
+from mmsub.readers.spelling import heading_key, is_summary, some, value_key
 from mmsub.settings import Text, Texts
 from mmsub.study.plugins import Modality
 
@@ -110,7 +110,7 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
             are_samples = heading_key(sheet.headings[column]) not in PATIENT_HEADINGS
             names, samples, values = _read_rows(sheet, column, table, source)
         else:
-            names, samples, values = _read_columns(sheet, table, source)
+            names, samples, values = _read_columns(sheet, annotation_columns(sheet), table, source)
         rows_of = patients_of(samples, origin, reading, is_sample=are_samples)
 
     reading.check_allowed(names, origin)
@@ -164,10 +164,10 @@ def _read_rows(
 
 
 def _read_columns(
-    sheet: Sheet, table: NumberTable, source: NumbersSource
+    sheet: Sheet, annotations: Iterable[int], table: NumberTable, source: NumbersSource
 ) -> tuple[list[str], list[str], Floats]:
     """As `_read_rows`, where the features are rows. The first column names them."""
-    text = {0, *annotation_columns(sheet)}
+    text = {0, *annotations}
     kept = [at for at in range(sheet.named_width) if at not in text]
     if source.column:
         kept = [at for at in kept if heading_key(sheet.headings[at]) == heading_key(source.column)]
@@ -189,7 +189,9 @@ def _read_folder(
     for patient, paths in sample_files(source.path, reading).items():
         for own in (source.model_copy(update={"path": path}) for path in paths):
             sheet = open_matrix(own, reading, FEATURE_HEADINGS)
-            found, columns, values = _read_columns(sheet, table, own)
+            # In one sample's file, a column headed `count` or `mean` sums up no others.
+            text = [at for at in annotation_columns(sheet) if not is_summary(sheet.headings[at])]
+            found, columns, values = _read_columns(sheet, text, table, own)
             if len(columns) > 1:
                 raise MmsubError(
                     f"{sheet.origin} has several columns of numbers: {some(columns)}. Name the one "

@@ -25,7 +25,8 @@ from mmsub.readers.tables import Table
 _LETTERS_OR_NUMBER = re.compile(r"[^\W\d_]|\d+")
 _SUFFIX_START = re.compile(r"(?<=[^\W_])(?=[\W_])|(?<=\d)(?=[A-Z])")
 _PREFIX = re.compile(r"[A-Z]+[\W_]?(?=\d)")
-_LIKE_A_NORMAL = re.compile(r"(.*\d)([\W_]?)N(\d?)")
+# TCGA has patients who end in 4N and 4T. Its barcodes mark normals in their own way.
+_LIKE_A_NORMAL = re.compile(r"(?!TCGA-)(.*\d)([\W_]?)N(\d?)")
 
 
 def identify(rules: PatientIdRules, sources: Sequence[PickedRows]) -> PatientIds:

@@ -26,6 +26,10 @@ _QUOTED = re.compile(r'"[^"]*"')
 _UNIT = re.compile(r"[(\[].+[)\]]|%|(in )?(years|yrs|months|weeks|days|mm|cm|kg)", re.IGNORECASE)
 
 
+class NoRowsError(MmsubError):
+    """A header with nothing under it, which is an answer in a list of mutations."""
+
+
 @dataclass(frozen=True)
 class Sheet:
     """A table, opened as far as its header.
@@ -80,7 +84,7 @@ def open_sheet(
     elif above and _groups_header(above[-1], headings):
         headings = _joined(above[-1], headings, keys)
     if not preview:
-        raise MmsubError(f"{origin} has a header but no rows. Export or copy it again.")
+        raise NoRowsError(f"{origin} has a header but no rows. Export or copy it again.")
     # R writes no heading over its row names. One row's spare cell must not shift all the others.
     is_wider = all(len(cells) == len(headings) + 1 for cells in preview)
     if is_wider and 2 * sum(bool(cells[-1]) for cells in preview) >= len(preview):

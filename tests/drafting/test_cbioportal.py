@@ -4,6 +4,7 @@ import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -134,3 +135,84 @@ def test_an_archive_that_expands_too_far_is_refused(server, tmp_path):
     server.archives["other"] = content.getvalue()
     with pytest.raises(MmsubError, match="expands past the limit"):
         fetch("other", out=tmp_path, url=server.url)
+
+
+def meta(kind, datatype, file, more=""):
+    return f"genetic_alteration_type: {kind}\ndatatype: {datatype}\ndata_filename: {file}\n{more}"
+
+
+def fetched(server, tmp_path, files, samples=None):
+    """A study whose clinical files, too, have names that only their meta files give."""
+    samples = samples or {f"S{n}": f"P{n}" for n in range(12)}
+    patients = sorted(set(samples.values()))
+    clinical = {
+        "people.txt": native(PATIENT_ID=patients, SUBTYPE=["A", "B"] * 6, AGE=range(40, 52)),
+        "tumours.txt": native(PATIENT_ID=list(samples.values()), SAMPLE_ID=list(samples)),
+        "meta_people.txt": meta("CLINICAL", "PATIENT_ATTRIBUTES", "people.txt"),
+        "x_meta_tumours.txt": meta("CLINICAL", "SAMPLE_ATTRIBUTES", "tumours.txt"),
+    }
+    server.archives["own"] = archive("own", files | clinical)
+    study, data = fetch("own", out=tmp_path, url=server.url)
+    report = check(study, data)
+    assert report.ok, report
+    return load_study(study).modalities.get("cnv"), data.read_text(), report.patients.loc["Total"]
+
+
+def each_sample(calls):
+    return pd.DataFrame({f"S{n}": calls.iloc[:, n % 3] for n in range(12)})
+
+
+def test_the_meta_files_say_which_calls_to_take(server, tmp_path, calls):
+    files = {
+        "data_cna_consensus.txt": each_sample(calls)[:40].to_csv(sep="\t"),
+        "data_CNA_RAE.txt": each_sample(calls).to_csv(sep="\t"),
+        "data_cna.txt": "not calls",
+        "meta_a.txt": meta("COPY_NUMBER_ALTERATION", "DISCRETE", "data_cna_consensus.txt"),
+        "meta_b.txt": meta("COPY_NUMBER_ALTERATION", "DISCRETE", "data_CNA_RAE.txt"),
+        "meta_c.txt": meta("COPY_NUMBER_ALTERATION", "CONTINUOUS", "data_cna.txt"),
+        "LICENSE": "Terms",
+    }
+    cnv, data, usable = fetched(server, tmp_path, files)
+    assert usable["cnv"] == 12 and not cnv.panel
+    assert "see LICENSE in own" in data
+
+
+def test_a_study_of_panels_is_drafted_on_the_genes_of_every_panel(server, tmp_path, calls):
+    deep = np.random.default_rng(0).choice([-2, 0, 2], (400, 13), p=[0.1, 0.8, 0.1])
+    deep[:150, :2], deep[150:300, 2:4], deep[300:, ::2] = 2, -2, 0
+    samples = {f"S{n}": f"P{n % 12}" for n in range(13)}
+    versions = pd.Series(["old", "new"] * 6 + ["old"], list(samples), name="cna")
+    files = {
+        "calls.txt": pd.DataFrame(deep, calls.index[::48][:400], list(samples)).to_csv(sep="\t"),
+        "panels.txt": versions.rename_axis("SAMPLE_ID").to_csv(sep="\t"),
+        "meta_cna.txt": meta("COPY_NUMBER_ALTERATION", "DISCRETE", "calls.txt"),
+        "meta_panels.txt": meta("GENE_PANEL_MATRIX", "GENE_PANEL_MATRIX", "panels.txt"),
+    }
+    cnv, data, usable = fetched(server, tmp_path, files, samples)
+    assert (list(cnv.panel), cnv.levels) == (list(calls.index[::48][:300]), "deep")
+    assert usable["cnv"] == 12
+    assert "no licence file" in data and "LICENSE" not in data
+
+
+def test_segments_serve_where_the_calls_cannot(server, tmp_path, calls, segments):
+    noise = each_sample(calls).apply(np.random.default_rng(0).permutation)
+    table = pd.concat(segments[segments.ID == "P1"].assign(ID=f"S{n}") for n in range(12))
+    files = {
+        "data_cna.txt": noise.to_csv(sep="\t"),
+        "own.seg": table.to_csv(sep="\t", index=False),
+        "meta_seg.txt": meta(
+            "COPY_NUMBER_ALTERATION", "SEG", "own.seg", "reference_genome_id: hg38"
+        ),
+    }
+    _, data, usable = fetched(server, tmp_path, files)
+    assert usable["cnv"] == 12 and "build: hg38" in data
+    assert "Not used" in (tmp_path / "study.yaml").read_text()
+
+
+def test_overwrite_downloads_a_bad_archive_again_and_keeps_a_good_one(server, tmp_path):
+    (tmp_path / "other.tar.gz").write_bytes(archive("other", {"notes.txt": "no tables"}))
+    with pytest.raises(MmsubError, match="has no data_clinical"):
+        fetch("other", out=tmp_path, url=server.url)
+    for _ in range(2):
+        assert check(*fetch("other", out=tmp_path, url=server.url, overwrite=True)).ok
+        assert server.starts == [0]

@@ -50,3 +50,13 @@ def test_values_outside_the_range_and_text_are_refused(refusal):
     message = refusal("table", VALUES * 100, section={"range": [0, 1]})
     assert "row 2, column 'cg02': 25 is outside" in message
     assert "column 'note': 'x' is not a number" in refusal("table", VALUES.assign(note="x"))
+
+
+def test_a_folder_with_a_file_for_each_sample_is_read(read, refusal, tmp_path):
+    (tmp_path / "P1.tsv").write_text("gene_id\tcount\ttpm\nB\t1\t2.5\nA\t3\t4.5\n")
+    (tmp_path / "P2.tsv").write_text("gene_id\tcount\ttpm\nA\t5\t6.5\nB\t7\t8.5\n")
+    assert "Name the one to use as `column`" in refusal("table", tmp_path)
+    inputs = read("table", tmp_path, column="TPM").inputs["table"]
+    assert (inputs.patients, inputs.features.tolist()) == (["P1", "P2"], [[4.5, 2.5], [6.5, 8.5]])
+    (tmp_path / "P3.tsv").write_text("gene_id\ttpm\nA\t1\nC\t2\n")
+    assert "other features" in refusal("table", tmp_path, column="tpm")

@@ -83,7 +83,7 @@ class Cnv(Modality):
         calls = found.calls
         calls[:, ~used] = UNMEASURED
         covered = self._covered(calls, found.origin)
-        for row in np.flatnonzero(~covered):
+        for row in np.flatnonzero(~covered).tolist():
             reading.unusable(
                 found.patients[row], f"under {self.min_coverage:.0%} of genes measured"
             )

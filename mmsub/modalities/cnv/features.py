@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mmsub._util.arrays import Floats, Integers, Mask
-from mmsub.modalities.cnv.genes import UNMEASURED, gene_table
+from mmsub.modalities.cnv.genes import UNMEASURED, find_genes, gene_table
 
 # The short arms of the acrocentric chromosomes hold too few genes to have a mean.
 _MIN_ARM_GENES = 20
@@ -41,7 +41,7 @@ def compact_features(
     calls: Integers, arms: Mapping[str, slice], drivers: Sequence[str], markers: Sequence[str]
 ) -> Floats:
     """From patients by genes of int8 calls. A feature with no measured gene is NaN."""
-    genes = [gene_table().find(gene) for gene in (*drivers, *markers)]
+    genes = find_genes((*drivers, *markers))
     starts = range(0, max(1, len(calls)), _PATIENTS_PER_BATCH)
     with np.errstate(invalid="ignore"):
         return np.vstack(
@@ -52,9 +52,7 @@ def compact_features(
         )
 
 
-def _batch(
-    calls: Integers, arms: Mapping[str, slice], genes: Sequence[int], drivers: int
-) -> Floats:
+def _batch(calls: Integers, arms: Mapping[str, slice], genes: Integers, drivers: int) -> Floats:
     measured = calls != UNMEASURED
     known = calls * measured
     call_sums, altered, counted = (

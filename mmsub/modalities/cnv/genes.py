@@ -18,6 +18,7 @@ from mmsub.settings import Texts
 
 UNMEASURED = -128
 UNKNOWN_GENE = -1
+MAX_GENES = 2000
 
 _COLUMNS = 6
 _ARM = re.compile(r"^[^pq]+[pq]", re.MULTILINE)
@@ -107,7 +108,8 @@ def gene_table() -> GeneTable:
     return GeneTable()
 
 
-def find_genes(names: Sequence[str]) -> Integers:
+@cache
+def find_genes(names: tuple[str, ...]) -> Integers:
     return np.array([gene_table().find(name) for name in names], dtype=np.intp)
 
 
@@ -122,4 +124,4 @@ def _known_genes(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-Genes = Annotated[Texts, Field(max_length=2000), AfterValidator(_known_genes)]
+Genes = Annotated[Texts, Field(max_length=MAX_GENES), AfterValidator(_known_genes)]

@@ -104,11 +104,12 @@ class GeneReader:
         rows_of: dict[tuple[str, ...], int] = {}
         columns_of: dict[tuple[str, str], int] = {}
         unmeasured = self.caller.unmeasured
-        highest, negated_lowest = np.full((2, 0, 0), unmeasured)
+        highest: Integers = np.full((0, 0), unmeasured)
+        negated_lowest = highest.copy()
         for opened in sheets:
             (genes, value), sample = self._long_columns(opened), opened.column
             used = [*genes, value] if sample is None else [*genes, value, sample]
-            seen = [np.empty(0, np.intp)]
+            seen: list[Integers] = [np.empty(0, np.intp)]
             for rows in read_rows(opened.sheet, used):
                 numbers = rows.numbers(value, self.source.decimal, self.words)
                 held = self.caller.hold(numbers, partial(rows.where, column=value))

@@ -142,7 +142,7 @@ class Pattern:
         )
         shares = np.maximum(gained, lost)[sizes >= _ARM_GENES] / sizes[sizes >= _ARM_GENES]
         counts = np.array([np.count_nonzero(known == level) for level in range(-2, 3)])
-        return cls(counts, np.count_nonzero(np.diff(known)), shares.max(initial=0))
+        return cls(counts, int(np.count_nonzero(np.diff(known))), shares.max(initial=0))
 
     @property
     def genes(self) -> int:

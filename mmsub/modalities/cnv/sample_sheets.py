@@ -15,7 +15,7 @@ from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS
 from mmsub.readers.matrices import open_matrix, patients_of
 from mmsub.readers.reading import Reading, sample_name
 from mmsub.readers.records import find_id_column
-from mmsub.readers.rows import Sheet
+from mmsub.readers.rows import NoRowsError, Sheet
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import heading_key
 
@@ -63,15 +63,23 @@ class SampleSheet:
 
 
 def open_samples(
-    source: TableSource, reading: Reading, keys: Collection[str]
+    source: TableSource, reading: Reading, keys: Collection[str], empty: set[str] | None = None
 ) -> Iterator[SampleSheet]:
-    """`keys` are those of headings that show which line is the header."""
+    """`keys` are those of headings that show which line is the header.
+
+    With `empty`, a folder's file may have no rows, and its patient is added to that.
+    """
     if isinstance(source.path, Path) and source.path.is_dir():
         for patient, paths in sample_files(source.path, reading).items():
             # CNVkit leaves its bins and its own calls beside the segments.
             plain = [path for path in paths if _PLAIN_CNVKIT.search(path.name)]
             for own in (source.model_copy(update={"path": path}) for path in plain or paths):
-                yield SampleSheet(open_matrix(own, reading, keys), own, patient=patient)
+                try:
+                    yield SampleSheet(open_matrix(own, reading, keys), own, patient=patient)
+                except NoRowsError:
+                    if empty is None:
+                        raise
+                    empty.add(patient)
         return
     sheet = open_matrix(source, reading, keys)
     if source.id_column:

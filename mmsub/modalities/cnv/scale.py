@@ -98,12 +98,9 @@ class Caller:
 
     def hold(self, values: Array, where: Callable[..., str]) -> Integers:
         check_values(values, self.scale, where)
-        if self.scale != "calls":
-            held = _thousandths(values)
-        elif values.dtype == np.int8:
+        if self.scale == "calls" and values.dtype == np.int8:
             return values
-        else:
-            held = call(values, _THRESHOLDS["calls"])
+        held = call(values, _THRESHOLDS["calls"]) if self.scale == "calls" else _thousandths(values)
         return np.where(np.isnan(values), self.unmeasured, held).astype(self.unmeasured.dtype)
 
     def values(self, held: Integers) -> Floats:
@@ -115,7 +112,7 @@ class Caller:
         if self.scale == "calls":
             return held
         each = [self._thresholds or thresholds_for(self.scale, centre) for centre in centres]
-        calls = call(held, _thousandths(np.reshape(each, (-1, 4))).T.astype(np.int16))
+        calls = call(held, _thousandths(np.array(each).reshape(-1, 4)).T.astype(np.int16))
         calls[held == _NO_VALUE] = UNMEASURED
         return calls
 

@@ -183,7 +183,7 @@ def _table(rows: Rows, columns: _Columns, source: CopyNumberSource) -> tuple[Flo
             f"{rows.where(int(wrong.argmax()), columns.end)}: the segment does not run from a "
             "start to an end on its chromosome. Correct the row."
         )
-    weights = ends - starts + 1
+    weights: Floats = ends - starts + 1
     if columns.probes is not None:
         weights = rows.numbers(columns.probes, source.decimal)
         usable &= ~(weights < _FEWEST_PROBES)
