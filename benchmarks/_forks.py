@@ -1,6 +1,7 @@
 """Real processes, forked from a parent that has done their imports, so that a restart is cheap."""
 
 import importlib
+import logging
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,12 +25,13 @@ _IMPORTED_LATE = (
     "uvicorn.loops.auto",
     "uvicorn.protocols.http.auto",
 )
+command_line = cache(build_app)
 
 
 def warm_up() -> None:
     for module in _IMPORTED_LATE:
         importlib.import_module(module)
-    build_app()
+    command_line()
     SuperLink([], lambda request, call_next: call_next(request))
 
 
@@ -78,4 +81,9 @@ class Fork:
 def fork_superlink(command: object, *, pass_fds: Sequence[int], **options: Any) -> Fork:
     """Takes the place of the `Popen` that starts the SuperLink."""
     listener, pipe = pass_fds
-    return Fork(lambda: run_superlink(socket.socket(fileno=listener), Connection(pipe)), pass_fds)
+
+    def work() -> None:
+        logging.getLogger("flwr").setLevel(logging.ERROR)
+        run_superlink(socket.socket(fileno=listener), Connection(pipe))
+
+    return Fork(work, pass_fds)

@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks._consortium import COORDINATOR, Consortium
-from benchmarks._forks import Fork, fork_superlink
+from benchmarks._forks import Fork, command_line, fork_superlink
 from benchmarks._relay import Relay
 from mmsub.cli import main
 from mmsub_client.flower_internals import Fleet
@@ -30,7 +30,7 @@ _CAUSES = {
     "a bad record of the run": (r"runs/\w+\.json", {"bit"}),
 }
 _SENT = re.compile(r"^sent (\w{64})$", re.MULTILINE)
-_MOST_SECONDS = 180
+_LONGEST_SILENCE_SECONDS = 180
 # A site that has left cannot confirm, and the usual half minute would only be idle.
 _FAREWELL_SECONDS = 2
 
@@ -60,7 +60,6 @@ class Trial:
         self._pipes: dict[int, str] = {}
         self._output: defaultdict[str, str] = defaultdict(str)
         self._since_start: dict[str, int] = {}
-        self._deadline = time.monotonic() + _MOST_SECONDS
 
     def sent(self, name: str) -> list[str]:
         """The digest of each answer that was handed to the network, whatever the disk says."""
@@ -82,6 +81,7 @@ class Trial:
             sys.argv = ["mmsub", *command, "--folder", str(self.folder / party), *options]
             forking = SimpleNamespace(Popen=fork_superlink, DEVNULL=None)
             with (
+                patch("mmsub.cli.build_app", command_line),
                 patch("mmsub_server.superlink.grid.subprocess", forking),
                 patch("mmsub_server.launcher._FAREWELL_SECONDS", _FAREWELL_SECONDS),
                 patch.object(Fleet, "send", _tapped(Fleet.send)),
@@ -104,8 +104,11 @@ class Trial:
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         """Or until every process has succeeded."""
+        answers, deadline = -1, 0.0
         while self.processes and not condition():
-            if time.monotonic() > self._deadline:
+            if (now := sum(len(self.sent(name)) for name in self.hospitals)) > answers:
+                answers, deadline = now, time.monotonic() + _LONGEST_SILENCE_SECONDS
+            elif time.monotonic() > deadline:
                 raise self._unexplained("The run hung")
             self._read(self._attend)
 

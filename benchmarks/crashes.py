@@ -1,4 +1,4 @@
-"""Kills, cut links, full disks, flipped bits and restored backups, in default private runs.
+"""Kills, cut links, full disks, flipped bits and restored backups, in runs at the default epsilon.
 
 After an error that names its cause, the benchmark does what the error says and goes on. `ratio` is
 the share of runs in which every party ends with the undisturbed run's model, bit for bit, no site
@@ -60,13 +60,19 @@ def enrol(folder: Path) -> Consortium:
     tables.write_clinical(folder / "clinical.csv", patients, generator)
     assay = generator.normal(np.eye(4)[hospitals.class_numbers(patients)])
     pd.DataFrame(assay, patients["patient_id"], list("wxyz")).round(3).to_csv(folder / "assay.csv")
-    sections = {"clinical": tables.CLINICAL_SECTION, "assay": {"kind": "table", "range": [-6, 6]}}
+    sections: dict[str, Any] = {
+        "clinical": tables.CLINICAL_SECTION,
+        "assay": {"kind": "table", "range": [-6, 6]},
+    }
     data = {
         "labels": {"path": "labels.csv", "column": "subtype", "site_column": "hospital"},
         "modalities": {name: {"path": f"{name}.csv"} for name in sections},
     }
     (folder / "data.yaml").write_text(yaml.safe_dump(data))
     sites, _ = split_data(folder / "data.yaml", dict.fromkeys(SITES, tuple(sections)), folder)
+    # Every restart of the coordinator asks all the rounds again, so few of them save much time.
+    model = {"kind": "linear", "private_steps": 4}
+    sections = {name: {**section, "model": model} for name, section in sections.items()}
     study = {"classes": list(hospitals.CLASSES), "modalities": sections}
     return Consortium(folder / "enrolled", study, sites, overrides=None, policy={})
 
