@@ -21,13 +21,16 @@ _CASES: dict[str, tuple[dict[str, Any], float]] = {
     "ten_times_the_patients": ({"patients": 10_000}, 10),
     "100_sites": ({"sites": 100}, 100 / 31),
     "2048_wide": ({"widths": (95, 30, 2048)}, 2173 / 317),
+    "20000_wide": ({"widths": (20_000,), "suffix": "tsv"}, 20_000 / 317),
     "eight_modalities": ({"widths": (95, 30, 192) * 2 + (95, 117)}, 8 / 3),
 }
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for name, (change, _) in _CASES.items():
+    # Arguments name the cases to run beside the base.
+    cases = {n: case for n, case in _CASES.items() if n in ("base", *arguments) or not arguments}
+    for name, (change, _) in cases.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             _write_study(folder, **_BASE | change)
@@ -38,11 +41,13 @@ def run(arguments: list[str]) -> dict[str, Any]:
         results[name] = {**cost._asdict(), "rounds": record["rounds"], "megabytes_sent": megabytes}
         print(name, results[name], flush=True)
     base = results["base"]["seconds"]
-    ratios = [size * base / results[n]["seconds"] for n, (_, size) in _CASES.items() if size > 1]
+    ratios = [size * base / results[n]["seconds"] for n, (_, size) in cases.items() if size > 1]
     return {**results, "ratio": round(min(ratios), 2)}
 
 
-def _write_study(folder: Path, *, patients: int, sites: int, widths: tuple[int, ...]) -> None:
+def _write_study(
+    folder: Path, *, patients: int, sites: int, widths: tuple[int, ...], suffix: str = "parquet"
+) -> None:
     generator = np.random.default_rng(0)
     ids = pd.Index([f"P{number}" for number in range(patients)], name="patient_id")
     labels = generator.choice(len(_CLASSES), patients, p=[0.5, 0.22, 0.18, 0.1])
@@ -57,11 +62,17 @@ def _write_study(folder: Path, *, patients: int, sites: int, widths: tuple[int, 
         values = factors @ generator.normal(size=(factors.shape[1], width))
         values += generator.normal(0, 0.3, values.shape)
         table = pd.DataFrame(values, ids).add_prefix("f")[generator.random(patients) < 0.9]
-        table.to_parquet(folder / f"{name}.parquet")
+        if suffix == "parquet":
+            table.to_parquet(folder / f"{name}.parquet")
+        else:
+            with (folder / f"{name}.tsv").open("w") as file:
+                print("patient_id", *table.columns, sep="\t", file=file)
+                for patient, row in zip(table.index, table.to_numpy(), strict=True):
+                    np.savetxt(file, row[None], fmt=patient + "\t%.3f" * width)
     study = {"classes": _CLASSES, "modalities": dict.fromkeys(names, "table")}
     data = {
         "labels": {"path": "labels.csv", "column": "label", "site_column": "site"},
-        "modalities": {name: {"path": f"{name}.parquet"} for name in names},
+        "modalities": {name: {"path": f"{name}.{suffix}"} for name in names},
     }
     (folder / "study.yaml").write_text(json.dumps(study))
     (folder / "data.yaml").write_text(json.dumps(data))
