@@ -87,6 +87,10 @@ def _private(epsilon: float) -> Callable[[Path, int], dict[str, float]]:
 CASES: dict[str, Callable[[Path, int], dict[str, float]]] = {
     "by_patient": lambda cohort, seed: _evaluated(cohort / "data.yaml", seed),
     "by_site": lambda cohort, seed: _evaluated(cohort / "data.yaml", seed, by="site"),
+    "segments": lambda cohort, seed: _evaluated(cohort / "data_segments.yaml", seed),
+    "segments_by_site": lambda cohort, seed: _evaluated(
+        cohort / "data_segments.yaml", seed, by="site"
+    ),
     "uneven": lambda cohort, seed: _evaluated(cohort / "data_uneven.yaml", seed),
     "few_fields": _few_fields,
     "shuffled": _shuffled,

@@ -10,8 +10,11 @@ labels:
 
 modalities:  # only those that you hold
   cnv:
-    path: copy_number.tsv.gz
-    scale: log2  # or absolute; leave it out for calls from -2 to 2
+    path: tumours.seg  # or a table of genes; add scale: log2 or absolute unless it holds calls
+    build: hg38
+  segments:
+    path: tumours.seg
+    build: hg38
   clinical:
     path: [patients.csv, tumours.csv]  # joined by patient
     id_column: Record no
