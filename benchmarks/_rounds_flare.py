@@ -1,7 +1,7 @@
 """Rounds on NVIDIA FLARE. This runs in FLARE's own environment, and is also its job's code.
 
 Usage: python _rounds_flare.py FOLDER PORT PLAN, where PLAN is JSON: each setting's name, its
-intervals, and its rounds as [bytes, how many]. The last line printed is JSON with the times.
+interval, and its numbers of weights and rounds. The last line printed is JSON with the times.
 """
 
 import json
@@ -29,9 +29,9 @@ class Echo(Executor):
 
 
 class Rounds(Controller):
-    def __init__(self, rounds, out, task_check_period=0.2):
+    def __init__(self, weights, rounds, out, task_check_period=0.2):
         super().__init__(task_check_period=task_check_period)
-        self.rounds, self.out = rounds, out
+        self.weights, self.rounds, self.out = weights, rounds, out
 
     def start_controller(self, fl_ctx):
         pass
@@ -40,16 +40,15 @@ class Rounds(Controller):
         pass
 
     def control_flow(self, abort_signal, fl_ctx):
-        times = {}
-        for size, count in self.rounds:
-            for _ in range(count):
-                values = np.random.default_rng().random(size // 8)
-                started = time.perf_counter()
-                task = Task("echo", DXO(DataKind.WEIGHTS, {"x": values}).to_shareable())
-                self.broadcast_and_wait(task, fl_ctx, targets=SITES, min_responses=len(SITES))
-                total = sum(from_shareable(one.result).data["x"] for one in task.client_tasks)
-                times.setdefault(size, []).append(time.perf_counter() - started)
-                assert np.allclose(total, len(SITES) * (values + 1))
+        times = []
+        for _ in range(self.rounds):
+            values = np.random.default_rng().random(self.weights, np.float32)
+            started = time.perf_counter()
+            task = Task("echo", DXO(DataKind.WEIGHTS, {"x": values}).to_shareable())
+            self.broadcast_and_wait(task, fl_ctx, targets=SITES, min_responses=len(SITES))
+            total = sum(from_shareable(one.result).data["x"] for one in task.client_tasks)
+            times.append(time.perf_counter() - started)
+            assert np.allclose(total, len(SITES) * (values + 1))
         Path(self.out).write_text(json.dumps(times))
 
 
@@ -86,7 +85,8 @@ def write_job(job, setting):
     (job / "app" / "config").mkdir(parents=True)
     (job / "app" / "custom").mkdir()
     shutil.copy(__file__, job / "app" / "custom" / "echo_job.py")
-    arguments = {"rounds": setting["rounds"], "out": str(job / "times.json")}
+    arguments = {key: setting[key] for key in ("weights", "rounds")}
+    arguments["out"] = str(job / "times.json")
     server = {"format_version": 2, "components": []}
     if interval := setting["interval"]:
         server["server"] = {"task_request_interval": interval}

@@ -25,6 +25,10 @@ class Echo(Question):
     def shapes(self, study: Study) -> Shapes:
         return {"x": self.values["x"].shape}
 
+    def halved(self) -> int:
+        """As a network's weights travel."""
+        return len(self.values["x"])
+
     def answer(self, site: Site) -> Arrays:
         return {"x": self.values["x"] + 1}
 

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from mmsub._util.arrays import Arrays, Floats, Mask, Shapes
+from mmsub.federation import fixed_point
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
@@ -131,6 +132,10 @@ class Question(BaseModel):
         """The sites whose own figures the totals show."""
         return ()
 
+    def halved(self) -> int:
+        """The length of the first array, if it travels in 4 bytes a number: see `fixed_point`."""
+        return 0
+
     def size(self, study: Study) -> int:
         return sum(math.prod(shape) for shape in self.shapes(study).values())
 
@@ -188,6 +193,17 @@ def unflatten(flat: Floats, shapes: Shapes) -> Arrays:
         arrays[name] = flat[start:stop].reshape(shape)
         start = stop
     return arrays
+
+
+def read_total(question: Question, total: fixed_point.Words, study: Study, *, sites: int) -> Arrays:
+    """Raises `OverflowError` unless `total` is the sum of the answers of so many `sites`."""
+    shapes, halved = dict(question.shapes(study)), question.halved()
+    rest = fixed_point.decode(total, sites=sites, halved=halved)
+    if not halved:
+        return unflatten(rest, shapes)
+    first = next(iter(shapes))
+    del shapes[first]
+    return {first: fixed_point.decode_halved(total, halved), **unflatten(rest, shapes)}
 
 
 type Steps[Result] = Generator[list[Question], list[Arrays], Result]

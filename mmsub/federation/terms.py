@@ -28,6 +28,8 @@ class Spec(NamedTuple):
     def admits(self, array: Array) -> bool:
         if array.shape != self.shape or array.dtype.kind != self.kind:
             return False
+        if array.size and np.isscalar(self.low) and np.isscalar(self.high):
+            array = np.array([array.min(), array.max()])
         return bool((np.isfinite(array) & (self.low <= array) & (array <= self.high)).all())
 
 

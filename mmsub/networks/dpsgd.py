@@ -13,14 +13,16 @@ from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
 from mmsub.networks.fedavg import Fit, ServerAdam, fitted_bundle, measure
 from mmsub.networks.network import Network, class_weights
-from mmsub.networks.questions import CHUNK, NetworkQuestion, Task
+from mmsub.networks.questions import NetworkQuestion, Task
 from mmsub.study import Study
+
+_MOST_WEIGHTS = 1 << 23
 
 
 class StartingWeights(NetworkQuestion):
     reads_patients = False
 
-    length: int = Field(ge=1, le=CHUNK)
+    length: int = Field(ge=1, le=_MOST_WEIGHTS)
 
     def check(self, terms: Terms) -> None:
         super().check(terms)
@@ -81,7 +83,7 @@ def refuse_too_large(name: str, weights: int, *, limit: int) -> None:
 def dp_sgd(task: Task, network: Network, noise: Noise) -> Steps[Fit]:
     """A fixed number of steps. The mean of the later half ships, which evens out the noise."""
     size, trainable = yield from measure(task)
-    refuse_too_large(str(task.modality), size, limit=CHUNK)
+    refuse_too_large(str(task.modality), size, limit=_MOST_WEIGHTS)
     if trainable < size:
         raise MmsubError(
             f"The {task.modality} network has BatchNorm, which mixes patients and so breaks "

@@ -9,6 +9,7 @@ import numpy as np
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.fixed_point import LARGEST_HALVED
 from mmsub.federation.question import Question, Steps, ask
 from mmsub.networks import questions
 from mmsub.networks.network import Network
@@ -73,7 +74,7 @@ def measure(task: Task) -> Steps[tuple[int, int]]:
 
 
 def most_round_trips(network: Network) -> int:
-    return 1 + len(network.stages()) * (network.rounds + 1) * 2 * questions.MAX_CHUNKS
+    return 1 + len(network.stages()) * (network.rounds + 1) * 3 * questions.MAX_CHUNKS
 
 
 def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
@@ -103,12 +104,14 @@ def _rounds(
 ) -> Steps[tuple[Chunks, list[float], int]]:
     """The weights that ship, each round's held-out loss, and the round that they are from."""
     spans = [(at, min(questions.CHUNK, size - at)) for at in range(0, size, questions.CHUNK)]
+    # A site that restarts is sent all that it held in one message, which has a limit.
+    room = (questions.MAX_WEIGHTS - size) // questions.CHUNK
     server = _Server(network, trainable)
-    best, best_round = weights, 0
+    best, best_round, delivered = weights, 0, 0
     losses: list[float] = []
 
     for number in range(network.rounds + 1):
-        asked: list[Question] = [
+        asked = [
             TrainedWeights(task=task, weights=weights, round=number, start=start, length=length)
             for start, length in (spans if number < network.rounds else [])
         ]
@@ -119,10 +122,10 @@ def _rounds(
             best, best_round = weights, number
             if not asked:
                 break
-        for count in range(1, len(weights)):
+        for count in range(delivered + 1, len(weights)):
             yield from ask(WeightsArrived(task=task, weights=weights[:count]))
         # Judging the last round shares a trip with training the next.
-        totals = yield judges + asked[:1]
+        totals = yield [*judges, *asked[:1]]
         if judges:
             losses.append(float(totals[0]["loss"] / totals[0]["count"]))
             if network.patience is None or losses[-1] == min(losses):
@@ -130,15 +133,25 @@ def _rounds(
             if not asked or number - best_round == network.patience:
                 break
 
-        total, updated = totals.pop(), []
+        total, updated = totals.pop(), list[ArrayBundle]()
         curve.append(float(total["loss"] / total["count"]))
-        for index, (start, _) in enumerate(spans):
+        needed_again = held_out is not None or number + 1 < network.rounds
+        for index, question in enumerate(asked):
+            # The new weights go out on the trips that fetch the rest of them.
+            delivered = min(index, room) if needed_again else 0
+            riding = [WeightsArrived(task=task, weights=tuple(updated[:delivered]))]
+            riding = riding if delivered else []
             if index:
-                total = yield from ask(asked[index])
-            mean = (total["weights"] / total["count"]).astype(np.float32)
+                total, *_ = yield [question, *riding]
+            if total["reach"] > LARGEST_HALVED:
+                question = question.model_copy(update={"wide": True})
+                total, *_ = yield [question, *riding]
+            values = total["weights"].astype(np.float32, copy=False)
+            values *= np.float32(question.divisor / total["count"])
             if weights:
-                server.adjust(mean, weights[index]["values"], start)
-            updated.append(ArrayBundle({"values": mean}))
+                server.adjust(values, question.start)
+                values += weights[index]["values"]
+            updated.append(ArrayBundle({"values": values}))
         weights = tuple(updated)
     return best, losses, best_round
 
@@ -151,10 +164,10 @@ class _Server:
         self._trainable = trainable if network.server_optimiser == "adam" else 0
         self._adams: dict[int, ServerAdam] = {}
 
-    def adjust(self, mean: Floats, before: Floats, start: int) -> None:
-        count = min(self._trainable - start, len(mean))
+    def adjust(self, change: Floats, start: int) -> None:
+        count = min(self._trainable - start, len(change))
         if count <= 0:
             return
         if start not in self._adams:
             self._adams[start] = ServerAdam(count, learning_rate=self._network.server_learning_rate)
-        mean[:count] = before[:count] + self._adams[start].step(mean[:count] - before[:count])
+        change[:count] = self._adams[start].step(change[:count])

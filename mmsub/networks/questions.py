@@ -1,6 +1,7 @@
 """What the trainer asks. Weights travel as one flat vector, cut into chunks."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from mmsub.study import Study
 
 # A fitted network must fit in one protobuf message of 2 GB.
 MAX_WEIGHTS = 500_000_000
-CHUNK = 1 << 23
+CHUNK = 1 << 24
 MAX_CHUNKS = -(-MAX_WEIGHTS // CHUNK)
 _PROBED_WEIGHTS = 4096
+_REACH_STEPS = 256
 _WIDEST_REPRESENTATION = 1 << 16
 _LARGEST_START = 100
 # In learning rates.
@@ -127,7 +129,9 @@ class NetworkQuestion(Question):
     def check(self, terms: Terms) -> None:
         self.task.check(terms)
         for chunk in self.weights:
-            terms.bundle(chunk, {"values": Spec((min(chunk["values"].size, CHUNK),))})
+            specs = {"values": Spec((min(chunk["values"].size, CHUNK),))}
+            # Once, though each round trip names every chunk.
+            terms.site.cached(("chunk", chunk.digest), partial(terms.bundle, chunk, specs))
 
     @property
     def chunks(self) -> list[Floats]:
@@ -175,18 +179,35 @@ class WeightsArrived(NetworkQuestion):
 
 
 class TrainedWeights(NetworkQuestion):
-    """One chunk of the weights after local training, times the site's count of patients."""
+    """How local training changed one chunk of the weights. With none sent, the chunk itself.
+
+    The change is multiplied by the site's count of patients. Unless it is `wide`, it is then
+    divided by the task's, and travels in 4 bytes a weight. The total of the sites' `reach` says
+    whether that total can have left the range.
+    """
 
     round: int = Field(ge=0)
     start: int = Field(ge=0)
     length: int = Field(ge=1, le=CHUNK)
+    wide: bool = False
 
     def check(self, terms: Terms) -> None:
         super().check(terms)
         terms.require(self.round < self.task.network(terms.study).rounds, "so many rounds")
+        terms.require((self.task.patients or 0) > 0, "training on no patients")
+        if self.weights:
+            whole = not self.start % CHUNK and len(self.chunks[self.start // CHUNK]) == self.length
+            terms.require(whole, "part of a chunk")
+
+    def halved(self) -> int:
+        return 0 if self.wide else self.length
+
+    @property
+    def divisor(self) -> int:
+        return 1 if self.wide else self.task.patients or 1
 
     def shapes(self, study: Study) -> Shapes:
-        return {"weights": (self.length,), "count": (), "loss": ()}
+        return {"weights": (self.length,), "reach": (), "count": (), "loss": ()}
 
     def answer(self, site: Site) -> Arrays:
         from mmsub.networks.torch.local import train_locally
@@ -194,9 +215,13 @@ class TrainedWeights(NetworkQuestion):
         examples = self.task.examples(site)["training"]
         key = (self.task.key, self.round, *(bundle.digest for bundle in self.weights))
         trained = site.cached(key, lambda: train_locally(examples, self.chunks, self._seed(site)))
-        chunk = trained.weights[self.start : self.start + self.length]
+        before = self.chunks[self.start // CHUNK] if self.weights else 0
+        change = trained.weights[self.start : self.start + self.length] - before
+        change *= np.float32(trained.count / self.divisor)
         return {
-            "weights": chunk * np.float32(trained.count),
+            "weights": change,
+            # Rounded up, so that it says little more than whether the total fits.
+            "reach": np.ceil(np.maximum(change.max(), -change.min()) * _REACH_STEPS) / _REACH_STEPS,
             "count": np.array(trained.count),
             "loss": np.array(trained.loss * trained.count),
         }

@@ -14,7 +14,7 @@ from mmsub._util.arrays import Arrays
 from mmsub._util.errors import MmsubError
 from mmsub.federation import fixed_point
 from mmsub.federation.agreement import Agreement, Roster
-from mmsub.federation.question import Question, Steps, unflatten
+from mmsub.federation.question import Question, Steps, read_total
 from mmsub.federation.refusal import Code
 from mmsub.federation.wire import Frames, ReplyHeader, Round
 
@@ -154,7 +154,10 @@ class Federation:
             stage=stage,
         )
         # Each answer is added as it comes, so that memory does not grow with the number of sites.
-        sums = [np.zeros(question.size(study) + 1, np.uint64) for question in questions]
+        sums = [
+            np.zeros(fixed_point.word_count(q.size(study), halved=q.halved()), np.uint64)
+            for q in questions
+        ]
         due: dict[str, list[fixed_point.Words]] = {site: [] for site in self.roster.cards}
         for total, sites in zip(sums, round_.participants, strict=True):
             for site in sites:
@@ -168,7 +171,7 @@ class Federation:
         self._on_round(stage)
         try:
             return [
-                unflatten(fixed_point.decode(total, sites=len(sites)), question.shapes(study))
+                read_total(question, total, study, sites=len(sites))
                 for question, total, sites in zip(questions, sums, round_.participants, strict=True)
             ]
         except OverflowError:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
 from flwr.app.message.arraychunk import ArrayChunk
-from flwr.app.message.message import make_message
 from flwr.common import constant, serde
 from flwr.proto import message_pb2
 from flwr.supercore import constant as core_constant
@@ -38,10 +37,6 @@ def give_id(message: Message) -> str:
     """Flower's own grids set the ID in this way: it has no setter."""
     message.metadata.__dict__["_message_id"] = secrets.token_hex(32)
     return message.metadata.message_id
-
-
-def with_content(message: Message, content: RecordDict) -> Message:
-    return make_message(message.metadata, content)
 
 
 def content_to_bytes(content: RecordDict) -> bytes:

@@ -1,14 +1,13 @@
-"""A Flower Grid in one process. Every message passes through Flower's serialisation."""
+"""A Flower Grid in one process. Messages hold only bytes, so the parties share nothing else."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.message_pb2 import Message as ProtoMessage
+from flwr.common.serde import message_to_proto
 
 from mmsub_server.base_grid import RUN_ID, BaseGrid
-from mmsub_server.flower_internals import give_id, with_content
+from mmsub_server.flower_internals import give_id
 
 
 class LocalGrid(BaseGrid):
@@ -31,17 +30,9 @@ class LocalGrid(BaseGrid):
         return list(self._apps)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        # Content that goes to many nodes is serialised once.
-        carried: dict[int, RecordDict] = {}
-        message_ids = []
-        for message in list(messages):
-            message_id = give_id(message)
-            if id(message.content) not in carried:
-                carried[id(message.content)] = self._carry(message).content
-            content = carried[id(message.content)]
-            self._waiting[message_id] = with_content(message, content)
-            message_ids.append(message_id)
-        return message_ids
+        new = {give_id(message): self._carry(message) for message in messages}
+        self._waiting |= new
+        return list(new)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         for message_id in message_ids:
@@ -50,7 +41,6 @@ class LocalGrid(BaseGrid):
             yield self._carry(self._apps[node](message, self._contexts[node]))
 
     def _carry(self, message: Message) -> Message:
-        serialised = message_to_proto(message).SerializeToString()
         if self._wiretap:
-            self._wiretap(serialised)
-        return message_from_proto(ProtoMessage.FromString(serialised))
+            self._wiretap(message_to_proto(message).SerializeToString())
+        return message

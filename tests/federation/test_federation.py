@@ -38,10 +38,25 @@ def test_limbs_carry_a_sum_of_any_size(values):
     assert found == pytest.approx(sum(values), abs=1e-14 * max(map(abs, values)) + 1e-18)
 
 
+@pytest.mark.parametrize("halved", [0, 2])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e10, -1e10])
-def test_overflow_is_an_error(value):
+def test_overflow_is_an_error(value, halved):
     with pytest.raises(OverflowError):
-        fixed_point.encode([np.array([0, value])], sites=1)
+        fixed_point.encode([np.array([0, value])], sites=1, halved=halved)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 140_001])
+def test_half_words_add_up_even_where_one_site_is_out_of_their_range(size):
+    values = np.random.default_rng(size).uniform(-2.6, 2.6, (3, size)).astype(np.float32)
+    values[:2, 0] += 1000, -1000
+    total = sum(fixed_point.encode([own, np.array(0.5)], sites=3, halved=size) for own in values)
+    assert len(total) == fixed_point.word_count(size + 1, halved=size) == -(-size // 2) + 2
+    assert fixed_point.decode(total, sites=3, halved=size).tolist() == [1.5]
+    found = fixed_point.decode_halved(total, size)
+    np.testing.assert_allclose(found, values.sum(axis=0, dtype=float), rtol=1e-7, atol=1e-8)
+    total[len(total) // 2 - 1] ^= 1 << 63
+    with pytest.raises(OverflowError):
+        fixed_point.decode(total, sites=3, halved=size)
 
 
 def test_a_site_holds_only_its_own_patients():

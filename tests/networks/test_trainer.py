@@ -77,6 +77,24 @@ def test_pieces_give_the_same_weights_even_if_sites_restart_between_them(monkeyp
     assert np.array_equal(outcome.model.modalities["x"]["weights"], whole)
 
 
+def test_a_round_costs_four_bytes_a_weight_and_one_trip_a_chunk(monkeypatch):
+    monkeypatch.setattr(questions, "CHUNK", 20_000)
+    short, long = (run(study_with(hidden=[5000], rounds=n), COHORT).record for n in (2, 3))
+    weights = long["modalities"]["x"]["weights"]
+    assert long["rounds"] - short["rounds"] == -(-weights // 20_000) == 4
+    for site, sent in long["bytes_sent"].items():
+        assert 4 <= (sent - short["bytes_sent"][site]) / weights < 4.01
+
+
+def test_a_change_too_large_for_four_bytes_is_asked_again_in_eight():
+    study = study_with(**FULL_BATCH_SGD | {"learning_rate": 300}, hidden=[], rounds=2)
+    outcome, seen = run_recording_totals(study, COHORT)
+    assert [q.wide for q, _ in seen if isinstance(q, TrainedWeights)] == [False, True] * 2
+    pooled = weights_of(study, replace(COHORT, sites=None))
+    assert np.abs(pooled).max() > 30
+    np.testing.assert_allclose(outcome.model.modalities["x"]["weights"], pooled, atol=1e-3)
+
+
 def test_early_stopping_ships_the_best_round():
     settings = {"learning_rate": 0.1, "local_epochs": 3}
     stopped = run(study_with(**settings, rounds=50, patience=2), COHORT).models["x"]

@@ -166,7 +166,7 @@ class Gate:
                 raise ValueError(f"{type(question).__name__} did not give the shapes it promised")
             values = [answer[name] for name in shapes]
         try:
-            return fixed_point.encode(values, sites=sites)
+            return fixed_point.encode(values, sites=sites, halved=question.halved())
         except OverflowError:
             raise Refusal(Code.OUT_OF_RANGE) from None
 
@@ -193,7 +193,9 @@ class Gate:
         run: Run,
         replayed: bool,
     ) -> dict[str, Any]:
-        study = self.site.study
+        study, digest = self.site.study, hashlib.sha256()
+        for frame in reply:
+            digest.update(frame)
         return {
             **self._subject,
             "event": "replay" if replayed else "answer",
@@ -209,6 +211,6 @@ class Gate:
                 for question, sites, _ in questions
             ],
             "bytes": sum(map(len, reply)),
-            "sha256": hashlib.sha256(b"".join(reply)).hexdigest(),
+            "sha256": digest.hexdigest(),
             "epsilon": run.epsilon,
         }
