@@ -1,11 +1,10 @@
 """Both nucleus detectors: the watershed against MoNuSeg, and HoVer-Net against tiatoolbox."""
 
-import io
 import tempfile
-from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import cv2
 import imagecodecs
@@ -20,6 +19,7 @@ from sklearn.linear_model import Ridge
 
 from benchmarks._slides import monuseg_tiles, parser_with_data, timed
 from mmsub._util.arrays import Array, Floats
+from mmsub._util.devices import quickest_type
 from mmsub.slides.nuclei import WatershedDetector
 from mmsub.slides.tissue import haematoxylin
 from mmsub.slides.weights import TIATOOLBOX_MODELS
@@ -32,6 +32,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--windows", type=int, default=4, help="along each side, at most 5")
     parser.add_argument("--weights", type=Path, help="a folder with HoVer-Net's. Else seeded ones")
+    parser.add_argument("--float32", action="store_true", help="even where bfloat16 is native")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     cv2.setNumThreads(0)
@@ -40,7 +41,8 @@ def run(arguments: list[str]) -> dict[str, Any]:
         rgb = next(iter(tiles.values()))
         if options.weights is None:
             seed_weights("hovernet", Path(folder), rgb[-256:, -256:])
-        hovernet = compare_hovernet(rgb, options.weights or Path(folder), options.windows)
+        dtype = torch.float32 if options.float32 else quickest_type(torch.device("cpu"))
+        hovernet = compare_hovernet(rgb, options.weights or Path(folder), options.windows, dtype)
     return {**score_watershed(tiles), "seeded_weights": options.weights is None, **hovernet}
 
 
@@ -53,7 +55,7 @@ def detection_f1(found: Floats, expected: Floats) -> float:
 def score_watershed(tiles: dict[Path, Array]) -> dict[str, Any]:
     def detect(rgb: Array) -> Floats:
         halved = cv2.resize(rgb, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-        return WatershedDetector()(halved, np.ones(halved.shape[:2], bool))[:, :2] / 0.25
+        return WatershedDetector().nuclei(np.ones(halved.shape[:2], bool), halved)[:, :2] / 0.25
 
     found, seconds = timed(lambda: [detect(rgb) for rgb in tiles.values()])
     scores = []
@@ -112,10 +114,15 @@ def _fit_last_layer(layer: Any, inputs: torch.Tensor, targets: list[Array]) -> N
     layer.weight[..., 0, 0], layer.bias[:] = torch.tensor(fit.coef_), torch.tensor(fit.intercept_)
 
 
-def compare_hovernet(rgb: Array, weights: Path, windows: int) -> dict[str, Any]:
-    """The engine gets the same windows in memory, which is its quickest mode."""
+def compare_hovernet(
+    rgb: Array, weights: Path, windows: int, dtype: torch.dtype = torch.float32
+) -> dict[str, Any]:
+    """From the same pixels to a table of nuclei, in the same number type, after a warm-up.
+
+    The peer is tiatoolbox's own network and post-processing, with the channels last. They are
+    called directly, which spares them the engine's start-up and its second post-processing.
+    """
     from tiatoolbox.models.architecture.hovernet import HoVerNet
-    from tiatoolbox.models.engine.multi_task_segmentor import MultiTaskSegmentor
 
     from mmsub.slides.tiatoolbox_models import (
         ANSWERED,
@@ -129,28 +136,31 @@ def compare_hovernet(rgb: Array, weights: Path, windows: int) -> dict[str, Any]:
     rgb = np.ascontiguousarray(rgb[: side + 2 * CONTEXT, : side + 2 * CONTEXT])
     tissue = np.ones(rgb.shape[:2], bool)
     images = sliding_window_view(rgb, (WINDOW, WINDOW, 3))[::ANSWERED, ::ANSWERED]
-    engine = MultiTaskSegmentor(trained_network("hovernet", weights), batch_size=1, verbose=False)
-    # The engine draws progress bars even when told not to.
-    with redirect_stderr(io.StringIO()):
-        output, peer_seconds = timed(
-            lambda: engine.run(
-                images.reshape(-1, WINDOW, WINDOW, 3).copy(),
-                patch_mode=True,
-                return_probabilities=True,
-                patch_input_shape=(WINDOW, WINDOW),
-                input_resolutions=[{"units": "baseline", "resolution": 1.0}],
-            )
-        )
-    detector = HoVerNetDetector(weights, "cpu")
-    (maps, nuclei), seconds = timed(
-        lambda: (maps := detector.maps(rgb, tissue), detector.nuclei(maps, rgb))
-    )
+    images = torch.tensor(images.reshape(-1, 1, WINDOW, WINDOW, 3))
+    network = trained_network("hovernet", weights)
+    torch.nn.Module.to(network, memory_format=torch.channels_last)
+    # It hands its outputs to NumPy, which has no bfloat16.
+    network.register_forward_hook(lambda _, __, heads: {k: v.float() for k, v in heads.items()})
 
-    expected = np.concatenate([np.asarray(head) for head in output["probabilities"]], axis=-1)
-    expected = expected.reshape(windows, windows, ANSWERED, ANSWERED, 4)
-    expected = expected.swapaxes(1, 2).reshape(side, side, 4)
-    instances = HoVerNet._proc_np_hv(expected[..., :1], expected[..., 1:3])
-    found = HoVerNet.get_instance_info(instances, expected[..., 3], verbose=False).values()
+    def infer(image: torch.Tensor) -> Array:
+        with torch.autocast("cpu", torch.bfloat16, dtype != torch.float32):
+            return np.concatenate(HoVerNet.infer_batch(network, image, device="cpu"), axis=-1)
+
+    def peer() -> tuple[Array, Any]:
+        heads = np.reshape([*map(infer, images)], (windows, windows, ANSWERED, ANSWERED, 4))
+        heads = heads.swapaxes(1, 2).reshape(side, side, 4)
+        instances = HoVerNet._proc_np_hv(heads[..., :1], heads[..., 1:3])
+        return heads, HoVerNet.get_instance_info(instances, heads[..., 3], verbose=False).values()
+
+    with mock.patch("mmsub.slides.tiatoolbox_models.quickest_type", return_value=dtype):
+        detector = HoVerNetDetector(weights, "cpu")
+    if windows > 1:
+        infer(images[0]), detector.network(images[0].numpy())
+    (expected, found), peer_seconds = timed(peer)
+    maps, network_seconds = timed(lambda: detector.maps(rgb, tissue))
+    nuclei, after_seconds = timed(lambda: detector.nuclei(maps, rgb))
+    seconds = network_seconds + after_seconds
+
     centres = np.array([nucleus["centroid"] for nucleus in found if nucleus["type"]]) + CONTEXT
     error = np.linalg.norm((maps - expected)[..., 1:3]) / np.linalg.norm(expected[..., 1:3])
     mm2 = (side / 4000) ** 2
@@ -163,5 +173,7 @@ def compare_hovernet(rgb: Array, weights: Path, windows: int) -> dict[str, Any]:
         "nuclei_f1": round(detection_f1(nuclei[:, :2] / 0.25, centres), 3),
         "peer_seconds_per_mm2": round(peer_seconds / mm2),
         "seconds_per_mm2": round(seconds / mm2),
+        "of_which_post_processing": round(after_seconds / mm2, 1),
+        "peer": "tiatoolbox",
         "ratio": round(peer_seconds / seconds, 2),
     }

@@ -11,12 +11,16 @@ from mmsub._version import __version__
 # gains nothing alone, and makes training many times slower beside any other work on the same cores.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+# tiatoolbox imports albumentations, which would ask a server whether it is up to date.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from mmsub.drafting.cbioportal import fetch
     from mmsub.drafting.draft import init
     from mmsub.explanation.cohort import explain
     from mmsub.slides.prepare import prepare_slides
+    from mmsub.slides.weights import convert_weights
     from mmsub.study import Study, load_study
     from mmsub.trained.checking import check
     from mmsub.trained.model_folder import load_model
@@ -27,6 +31,7 @@ else:
         {
             "Study": "study",
             "check": "trained.checking",
+            "convert_weights": "slides.weights",
             "explain": "explanation",
             "fetch": "drafting.cbioportal",
             "init": "drafting",
@@ -42,6 +47,7 @@ __all__ = [
     "Study",
     "__version__",
     "check",
+    "convert_weights",
     "explain",
     "fetch",
     "init",

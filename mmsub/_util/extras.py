@@ -6,7 +6,17 @@ from mmsub._util.errors import MmsubError
 
 _MODULES = {
     "networks": ("torch", "torch_geometric", "opacus", "captum"),
-    "slides": ("openslide", "cv2", "numba", "skimage", "tifffile", "imagecodecs", "timm"),
+    "slides": (
+        "openslide",
+        "cv2",
+        "numba",
+        "skimage",
+        "tifffile",
+        "imagecodecs",
+        "timm",
+        "pydicom",
+        "simplejpeg",
+    ),
     "tiatoolbox": ("tiatoolbox",),
     "text": ("transformers",),
     "dask": ("distributed",),

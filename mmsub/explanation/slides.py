@@ -181,10 +181,14 @@ def heat_map(found: SlideScores, regions: Sequence[Mapping[str, Any]]) -> Image.
 
 
 def geojson(found: SlideScores, regions: Sequence[Mapping[str, Any]], call: str) -> dict[str, Any]:
-    """Regions are annotations, and patches are detections that a measurement map can colour."""
+    """Regions are annotations, and patches are detections that a measurement map can colour.
+
+    QuPath crops a slide to its bounds, so positions count from their corner.
+    """
+    origin = np.tile(found.slide.origin(), 2)
     annotations = [
         _feature(
-            np.array([region[side] for side in SIDES]),
+            np.array([region[side] for side in SIDES]) - origin,
             objectType="annotation",
             name=f"Region {region['region']}",
             classification={"name": call, "color": _FOR},
@@ -195,7 +199,7 @@ def geojson(found: SlideScores, regions: Sequence[Mapping[str, Any]], call: str)
     patches = [
         _feature(box, objectType="detection", measurements={"score": score, "influence": influence})
         for box, score, influence in zip(
-            found.boxes, found.scores.tolist(), found.influence.tolist(), strict=True
+            found.boxes - origin, found.scores.tolist(), found.influence.tolist(), strict=True
         )
     ]
     return {"type": "FeatureCollection", "features": annotations + patches}

@@ -61,7 +61,7 @@ class Graph(GraphSettings, Modality):
         differences = [
             f"{name} is {graph.layout.get(name)}, not {getattr(self, name)}"
             for name in GraphSettings.model_fields
-            if graph.layout.get(name) != getattr(self, name)
+            if name != "preparation" and graph.layout.get(name) != getattr(self, name)
         ]
         if differences or graph.features.shape[1] != len(self.node_feature_names()):
             raise MmsubError(

@@ -58,7 +58,8 @@ class Image(PatchSettings, Modality):
     def _patches_taken(self, slides: Sequence[FeatureSum]) -> tuple[int, ...]:
         """How many patches each slide gives: all of another tool's, or the patient's richest."""
         shares = [slide.tissue for slide in slides if slide.tissue is not None]
-        if not shares:
+        wanted = self.patches_per_patient
+        if not shares or wanted == "all" or sum(map(len, shares)) <= wanted:
             return tuple(slide.patches for slide in slides)
         # In a tie, the slides take turns.
         ranked = sorted(
@@ -66,7 +67,7 @@ class Image(PatchSettings, Modality):
             for slide, tissue in enumerate(shares)
             for turn, percent in enumerate(np.round(tissue, 2).tolist())
         )
-        chosen = [slide for *_, slide in ranked[: self.patches_per_patient]]
+        chosen = [slide for *_, slide in ranked[:wanted]]
         return tuple(np.bincount(chosen, minlength=len(slides)).tolist())
 
 

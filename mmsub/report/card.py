@@ -8,8 +8,8 @@ from mmsub.assessment.scoring import may_memorise
 from mmsub.learning.training import FeatureSchema
 from mmsub.report.numbers import decimal, percent, with_interval
 from mmsub.report.privacy import privacy_statement
-from mmsub.slides.settings import TEXTURE_ENCODER
-from mmsub.slides.weights import PAPER_ENCODERS, TIATOOLBOX_MODELS
+from mmsub.slides.encoders import PAPER_ENCODERS, PATHOLOGY_ENCODERS, TEXTURE_ENCODER
+from mmsub.slides.weights import TIATOOLBOX_MODELS
 from mmsub.study import Study
 
 MEMORISING = (
@@ -24,6 +24,7 @@ _LICENCES = {
     "hovernet_fast-pannuke": "CC BY-NC-SA 4.0, so not for commercial use",
     "google-bert/bert-base-uncased": "Apache-2.0",
     "FacebookAI/roberta-base": "MIT",
+    **{name: encoder.licence for name, encoder in PATHOLOGY_ENCODERS.items()},
 }
 _UNKNOWN_LICENCE = "Not known to mmsub. See where the weights are published."
 

@@ -55,7 +55,7 @@ class Bag:
         for source in np.unique(sources):
             with self.slides[source].slide_file().open() as slide:
                 for row in np.flatnonzero(sources == source):
-                    pixels[row] = slide.read_patch(boxes[row], backbone.resize, backbone.crop)
+                    pixels[row] = slide.read_patch(boxes[row], backbone)
         return pixels
 
     def _parts(self) -> list[tuple[StoredSlide, int]]:

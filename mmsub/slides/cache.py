@@ -1,7 +1,8 @@
 """The cache: a folder for each set of settings, and in it three files for each slide.
 
 `NAME.h5` holds the features or the graph, and `NAME.jpg` the thumbnail. `NAME.json` is completed
-last, and records either what the slide was or why it failed.
+last, and records either what the slide was or why it failed. Where the first preparation's
+folder already holds the very same result, the record alone is written, and points there.
 """
 
 import hashlib
@@ -18,7 +19,14 @@ _SAMPLES, _SAMPLE_BYTES = 32, 1 << 14
 
 @dataclass(frozen=True)
 class Record:
-    """What became of one slide. `result` is the reason if it `failed`."""
+    """What became of one slide. `result` is the reason if it `failed`.
+
+    Attributes:
+        sharpness: With `eosin`, what quality control measured.
+        overruled: Whether it is in use only because the data file accepts it.
+        origin: The corner of the slide's bounds, in level-0 pixels.
+        kept_in: The name of the folder that holds the `.h5`, if it is not the record's own.
+    """
 
     size: int
     modified: int
@@ -30,6 +38,11 @@ class Record:
     failed: bool = True
     result: str = ""
     notes: tuple[str, ...] = ()
+    sharpness: float | None = None
+    eosin: float | None = None
+    overruled: bool = False
+    origin: tuple[int, int] | None = None
+    kept_in: str = ""
 
     @classmethod
     def of(cls, slide: SlideFile, weights: str) -> Record:
@@ -41,6 +54,8 @@ class Record:
     def describes(self, slide: SlideFile) -> bool:
         """Whether this is still the same file, at the same scale."""
         if slide.microns_per_pixel != self.microns_per_pixel:
+            return False
+        if self.overruled and not slide.accepted:
             return False
         if self.used_fallback and slide.fallback != self.fallback:
             return False
@@ -62,6 +77,11 @@ class Entry:
     def path(self, suffix: str) -> Path:
         return self.folder / f"{self.name}{suffix}"
 
+    def output(self, suffix: str, record: Record) -> Path:
+        """Where the `.h5` or `.jpg` of this record lies."""
+        folder = self.folder.with_name(record.kept_in) if record.kept_in else self.folder
+        return folder / f"{self.name}{suffix}"
+
     def record(self) -> Record | None:
         """None if the slide has not been prepared, or its files are no longer whole."""
         try:
@@ -70,7 +90,7 @@ class Entry:
             check_format_version(version, FORMAT_VERSION, origin=self.path(".json"))
             output_bytes = fields.pop("output_bytes")
             record = Record(**fields)
-            is_whole = record.failed or self.path(".h5").stat().st_size == output_bytes
+            is_whole = record.failed or self.output(".h5", record).stat().st_size == output_bytes
         except FileNotFoundError, ValueError, TypeError, KeyError:
             return None
         return record if is_whole else None
@@ -81,7 +101,7 @@ class Entry:
             self.path(suffix).unlink(missing_ok=True)
 
     def finish(self, record: Record) -> None:
-        output_bytes = 0 if record.failed else self.path(".h5").stat().st_size
+        output_bytes = 0 if record.failed else self.output(".h5", record).stat().st_size
         fields = {"format_version": FORMAT_VERSION, "output_bytes": output_bytes, **asdict(record)}
         write_json(self.path(".json"), fields)
 

@@ -60,7 +60,8 @@ def graph_from_nuclei(
         patch_features=features.astype(np.float32),
         patch_boxes=np.hstack([corners, corners + side]),
         patch_nodes=nodes,
-        layout=settings.model_dump() | {"measures": [m for m in NUCLEUS_MEASURES if m in columns]},
+        layout=settings.model_dump(exclude={"preparation"})
+        | {"measures": [m for m in NUCLEUS_MEASURES if m in columns]},
     )
 
 

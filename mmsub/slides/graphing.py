@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -37,6 +38,9 @@ class Graphing:
 
             self.segmenter = BcssSegmenter(weights, device)
 
+    def matches_first_preparation(self) -> bool:
+        return True
+
     def check(self, slide: Slide) -> None:
         slide.require_scale(COARSEST_MICRONS_PER_PIXEL, "finding nuclei")
 
@@ -46,7 +50,7 @@ class Graphing:
         """Return the patches used, and a few words on the result."""
         if self.segmenter is not None:
             self._segment_tissue(overview, scratch / "tissue", threads)
-        if overview.shares().max() <= self.settings.min_tissue:
+        if not overview.has_tissue():
             raise overview.no_tissue()
         nuclei = self._find_nuclei(overview, scratch / "nuclei", threads)
         accepted = (overview.shares() > self.settings.min_tissue) & ~overview.damaged
@@ -59,40 +63,45 @@ class Graphing:
                 "focus and µm/px."
             )
         graph = graph_from_nuclei(dict(zip(NUCLEUS_COLUMNS, nuclei.T, strict=True)), self.settings)
-        scale, layout = overview.slide.microns_per_pixel, graph.layout | {"weights": digest}
+        layout = graph.layout | self.settings.recorded_version() | {"weights": digest}
+        scale = overview.slide.microns_per_pixel
         replace(graph, microns_per_pixel=scale, layout=layout).save(path)
         cells = np.round(graph.patch_boxes[:, 1::-1] / self.settings.patch_microns).astype(int)
         edges = graph.edges.shape[1] // 2
         return cells, f"{len(nuclei)} nuclei, {len(graph)} nodes, {edges} edges"
 
     def _segment_tissue(self, overview: Overview, checkpoint: Path, threads: int) -> None:
-        """Replace the survey's mask. Bare glass and ink are not shown to the network."""
-        tiles = Tiles(overview, self.segmenter)
+        """Replace the overview's mask. Bare glass and ink are not shown to the network."""
+        segmenter: Any = self.segmenter
+        tiles = Tiles(overview, segmenter)
 
-        def segment(corner: Floats, rgb: Array) -> Array:
-            assert self.segmenter is not None
-            tissue = self.segmenter(rgb).astype(np.float32)
+        def classify(corner: Floats, rgb: Array) -> Floats:
+            return segmenter.probabilities(rgb)
+
+        def segment(corner: Floats, rgb: Array, probabilities: Floats) -> Array:
+            tissue = segmenter.tissue(probabilities).astype(np.float32)
             side = math.ceil(tiles.core / tiles.mask_microns)
             rows, columns = tiles.under(corner).shape
             shrunk = cv2.resize(tissue, (side, side), interpolation=cv2.INTER_AREA)
             return shrunk[:rows, :columns] > 0.5
 
-        for corner, tissue in tiles.run(segment, checkpoint, threads, in_parallel=False):
+        for corner, tissue in tiles.run(segment, checkpoint, threads, classify):
             tiles.under(corner)[:] = tissue
 
     def _find_nuclei(self, overview: Overview, checkpoint: Path, threads: int) -> Floats:
         tiles = Tiles(overview, self.detector)
 
-        def detect(corner: Floats, rgb: Array) -> Array:
-            nuclei = self.detector(rgb, tiles.tissue_in(corner, rgb))
+        def maps(corner: Floats, rgb: Array) -> Array:
+            return self.detector.maps(rgb, tiles.tissue_in(corner, rgb))
+
+        def detect(corner: Floats, rgb: Array, found: Array) -> Array:
+            nuclei = self.detector.nuclei(found, rgb)
             nuclei[:, :2] -= tiles.margin
             nuclei = nuclei[((nuclei[:, :2] >= 0) & (nuclei[:, :2] < tiles.core)).all(axis=1)]
             nuclei[:, :2] += corner
             return nuclei[_at(overview.mask, nuclei, tiles.mask_microns)]
 
-        # A network already uses every thread.
-        in_parallel = self.settings.detector == "watershed"
-        found = [nuclei for _, nuclei in tiles.run(detect, checkpoint, threads, in_parallel)]
+        found = [nuclei for _, nuclei in tiles.run(detect, checkpoint, threads, maps)]
         return np.concatenate([np.empty((0, len(NUCLEUS_COLUMNS)), np.float32), *found])
 
 

@@ -26,7 +26,10 @@ class Detector(Protocol):
     core: int
     margin: int
 
-    def __call__(self, rgb: Array, tissue: Mask) -> Floats:
+    def maps(self, rgb: Array, tissue: Mask) -> Array:
+        """The part of the work that needs a network."""
+
+    def nuclei(self, maps: Array, rgb: Array) -> Floats:
         """Rows of `NUCLEUS_COLUMNS`, in microns from the image's corner."""
 
 
@@ -71,7 +74,10 @@ class WatershedDetector:
     microns_per_pixel = 0.5
     core, margin = 1024, 32
 
-    def __call__(self, rgb: Array, tissue: Mask) -> Floats:
+    def maps(self, rgb: Array, tissue: Mask) -> Mask:
+        return tissue
+
+    def nuclei(self, tissue: Mask, rgb: Array) -> Floats:
         # A tile at the tissue's edge is mostly glass.
         left, top, width, height = cv2.boundingRect(tissue.view(np.uint8))
         right, bottom = left + width + self.margin, top + height + self.margin

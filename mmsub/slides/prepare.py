@@ -1,5 +1,6 @@
 """Preparing a data file's slides once, so that training and prediction can use the cache."""
 
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -12,13 +13,15 @@ from filelock import FileLock, Timeout
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import write_csv
-from mmsub._util.progress import progress
+from mmsub._util.progress import log, progress
 from mmsub.data.data_file import DataLike, load_data
 from mmsub.data.loading import read_patient_ids
 from mmsub.readers.reading import PatientIds
 from mmsub.slides.cache import Entry, Record
+from mmsub.slides.encoders import PATHOLOGY_ENCODERS
 from mmsub.slides.settings import GraphSettings, PatchSettings, require_slides_extra
 from mmsub.slides.sources import SlideSource
+from mmsub.slides.thumbnails import Outcome, write_thumbnails
 from mmsub.slides.weights import weights_digest
 from mmsub.slides.workers import SlideTask, run_locally, run_on_dask
 from mmsub.study import StudyLike, load_study
@@ -42,9 +45,9 @@ def prepare_slides(
         overrides: Dotted keys of the study, with their new values.
 
     Returns:
-        A row for each modality and slide: `modality`, `slide`, `patient_id`, `status` (prepared,
+        A row for each modality and file: `modality`, `slide`, `patient_id`, `status` (prepared,
         cached, failed or left out), `detail` (what was made, or why not), `thumbnail`, and
-        `report`, the CSV file that holds these rows.
+        `report`, the CSV file that holds these rows. The page of thumbnails lies beside it.
     """
     study = load_study(study, overrides)
     data = load_data(data, study)
@@ -65,17 +68,29 @@ def prepare_slides(
         name: _plan(study.modalities[name], source, study.device)
         for name, source in sources.items()
     }
-    tables = [_prepare(name, tasks, ids, workers, scheduler) for name, tasks in plans.items()]
+    tables = [_prepare(name, *plan, ids, workers, scheduler) for name, plan in plans.items()]
     return pd.concat(tables, ignore_index=True)
 
 
-def _plan(modality: Any, source: SlideSource, device: str) -> list[SlideTask]:
+def _plan(modality: Any, source: SlideSource, device: str) -> tuple[list[SlideTask], list[Outcome]]:
+    """A task for each slide, and the outcome of each file that is none."""
     kind = PatchSettings if isinstance(modality, PatchSettings) else GraphSettings
-    settings, files = kind.of(modality), source.slide_files()
+    settings, listing = kind.of(modality), source.listing()
+    files = source.slide_files(settings, listing)
+    named = PATHOLOGY_ENCODERS.get(getattr(settings, "encoder", ""))
+    if named and named.patch_microns != settings.patch_microns:
+        log.warning(
+            "%s was trained on patches of %g µm, and the study has patch_microns: %g.",
+            *(modality.encoder, named.patch_microns, settings.patch_microns),
+        )
     weights = source.weights and source.weights.absolute()
     folder = source.cache.absolute() / settings.cache_name()
     digest = weights_digest(settings, weights)
-    return [
+    others = [
+        Outcome(_printable(os.path.relpath(path, source.slides)), None, "left out", reason)
+        for path, reason in listing.left_out.items()
+    ]
+    tasks = [
         SlideTask(
             replace(f, path=f.path.absolute()),
             Entry(folder, name),
@@ -86,21 +101,25 @@ def _plan(modality: Any, source: SlideSource, device: str) -> list[SlideTask]:
         )
         for name, f in files.items()
     ]
+    return tasks, others
 
 
 def _prepare(
-    modality: str, tasks: list[SlideTask], ids: PatientIds, workers: int | None, scheduler: Any
+    modality: str,
+    tasks: list[SlideTask],
+    others: list[Outcome],
+    ids: PatientIds,
+    workers: int | None,
+    scheduler: Any,
 ) -> pd.DataFrame:
     folder = tasks[0].entry.folder
     patients = {task.entry.name: ids.patient_of(task.entry.name) for task in tasks}
-    outcomes: dict[str, tuple[str, str, str]] = {}
+    results: dict[str, tuple[str, Record]] = {}
     with _locked(folder):
         pending = []
-        for task in tasks:
-            if patients[task.entry.name] is None:
-                outcomes[task.entry.name] = ("left out", _LEFT_OUT, "")
-            elif record := _usable_record(task):
-                outcomes[task.entry.name] = _outcome(task, record, "cached")
+        for task in (task for task in tasks if patients[task.entry.name] is not None):
+            if record := task.usable_record(task.entry):
+                results[task.entry.name] = "cached", record
             else:
                 task.entry.queue()
                 pending.append(task)
@@ -109,37 +128,44 @@ def _prepare(
             with closing(runs), progress(f"Slides for {modality}", len(pending)) as advance:
                 for task, record in runs:
                     task.entry.finish(record)
-                    outcomes[task.entry.name] = _outcome(task, record, "prepared")
+                    results[task.entry.name] = "cached" if record.kept_in else "prepared", record
                     advance()
+        outcomes = [
+            _outcome(task, patients[task.entry.name], *results.get(task.entry.name, ("left out",)))
+            for task in tasks
+        ] + others
         table = pd.DataFrame(
             [
-                (
-                    modality,
-                    task.slide.path.name,
-                    patients[task.entry.name],
-                    *outcomes[task.entry.name],
-                )
-                for task in tasks
+                (modality, o.slide, o.patient_id, o.status, o.detail, str(o.thumbnail or ""))
+                for o in outcomes
             ],
             columns=["modality", "slide", "patient_id", "status", "detail", "thumbnail"],
         )
         write_csv(folder / "slides.csv", table)
+        write_thumbnails(folder, modality, outcomes)
         if not (table.status == "failed").any():
             shutil.rmtree(folder / ".partial", ignore_errors=True)
     return table.assign(report=str(folder / "slides.csv"))
 
 
-def _usable_record(task: SlideTask) -> Record | None:
-    record = task.entry.record()
-    if record is None or record.failed or record.weights != task.digest:
-        return None
-    return record if record.describes(task.slide) else None
-
-
-def _outcome(task: SlideTask, record: Record, status: str) -> tuple[str, str, str]:
+def _outcome(
+    task: SlideTask, patient: str | None, status: str, record: Record | None = None
+) -> Outcome:
+    file, name = task.slide.path.name, task.entry.name
+    # A DICOM slide goes by the name of its folder.
+    shown = file if file.startswith(f"{name}.") else name
+    if record is None:
+        return Outcome(shown, patient, status, _LEFT_OUT)
+    picture = task.entry.output(".jpg", record)
+    thumbnail = picture if picture.is_file() else None
     if record.failed:
-        return "failed", record.result, ""
-    return status, " ".join([f"{record.result}.", *record.notes]), str(task.entry.path(".jpg"))
+        return Outcome(shown, patient, "failed", record.result, thumbnail, record)
+    detail = " ".join([f"{record.result}.", *record.notes])
+    return Outcome(shown, patient, status, detail, thumbnail, record)
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")
 
 
 @contextmanager

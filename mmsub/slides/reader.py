@@ -1,151 +1,84 @@
-"""Reading a slide's pixels, at a known scale."""
+"""Reading a slide's pixels, at a known scale and in sRGB, whatever its format."""
 
-import tempfile
+import io
+import re
 import threading
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import cv2
 import numpy as np
 import openslide
-import tifffile
-from PIL import Image
+from PIL import Image, ImageCms
 
 from mmsub._util.arrays import Array
 from mmsub._util.errors import MmsubError
+from mmsub.slides.encoders import Interpolation
+from mmsub.slides.finding import CLOSED_FORMATS, PICTURES
 from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE
+from mmsub.slides.tiff import NOT_COLOUR, TOO_LARGE, MissingTile, Scales, TiffScan
 
-MAX_PIXELS_AT_ONCE = 170_000_000
-MAX_PIXELS = 20_000_000_000
-_MICRONS_PER_UNIT: dict[int, int] = {
-    tifffile.RESUNIT.INCH: 25_400,
-    tifffile.RESUNIT.CENTIMETER: 10_000,
-}
-_TOO_LARGE = "The image is too large to read without tiles. Export it as a tiled, pyramidal TIFF."
-_NOT_COLOUR = "The image is not 8-bit colour. Export the H&E scan as RGB."
 MAX_SIDE_MILLIMETRES = 110
-
-
-def open_flat_image(path: Path) -> Any:
-    """An object that is read as an `OpenSlide` is."""
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        return _StripTiff(path)
-    try:
-        image = Image.open(path, formats=("PNG", "JPEG"))
-    except Image.DecompressionBombError:
-        raise MmsubError(_TOO_LARGE) from None
-    with image:
-        if image.mode not in ("RGB", "RGBA", "P"):
-            raise MmsubError(_NOT_COLOUR)
-        return openslide.ImageSlide(image.convert("RGBA"))
-
-
-class _StripTiff:
-    """Decodes each strip once into a nameless temporary file, so that memory stays small."""
-
-    level_downsamples = (1.0,)
-
-    def __init__(self, path: Path) -> None:
-        with tifffile.TiffFile(path) as tiff:
-            if not tiff.pages:
-                raise ValueError("it holds no image")
-            page = tiff.pages.first
-            _check(page)
-            self.dimensions = (page.imagewidth, page.imagelength)
-            unit = _MICRONS_PER_UNIT.get(page.resolutionunit)
-            self.properties = {
-                f"openslide.mpp-{axis}": unit / density
-                for axis, density in zip("xy", page.resolution, strict=True)
-                if unit and density and "XResolution" in page.tags
-            }
-            self._shape = (page.imagelength, page.imagewidth, page.samplesperpixel)
-            self._offset = page.dataoffsets[0] if _is_raw(page) else 0
-            self._file = path.open("rb") if _is_raw(page) else self._decoded(page)
-
-    def _decoded(self, page: tifffile.TiffPage) -> Any:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        file.truncate(page.size)
-        for strip, (plane, _, top, left, _), _ in page.segments(maxworkers=1, buffersize=1 << 24):
-            if strip is None:
-                raise ValueError("part of its image is missing")
-            _, height, width, planes = strip.shape
-            pixels = np.memmap(file, np.uint8, "r+", shape=self._shape)
-            target = pixels[top : top + height, left : left + width, plane : plane + planes]
-            target[:] = strip[0, : target.shape[0], : target.shape[1]]
-        return file
-
-    def read_region(self, corner: tuple[int, int], level: int, size: tuple[int, int]) -> Any:
-        (x, y), (width, height) = corner, size
-        # Mapped anew each time, so that the pages already read are let go.
-        pixels = np.memmap(self._file, np.uint8, "r", self._offset, self._shape)
-        part = pixels[max(y, 0) : max(y + height, 0), max(x, 0) : max(x + width, 0)]
-        region = Image.new("RGBA", size)
-        if part.size:
-            region.paste(Image.fromarray(np.ascontiguousarray(part)), (max(-x, 0), max(-y, 0)))
-        return region
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _is_raw(page: tifffile.TiffPage) -> bool:
-    return page.is_final and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
-
-
-def _check(page: tifffile.TiffPage) -> None:
-    is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB or (
-        page.photometric == tifffile.PHOTOMETRIC.YCBCR
-        and page.compression == tifffile.COMPRESSION.JPEG
-    )
-    if not is_rgb or page.dtype != np.uint8 or page.samplesperpixel not in (3, 4):
-        raise MmsubError(_NOT_COLOUR)
-    ends = np.add(page.dataoffsets, page.databytecounts)
-    if not len(ends) or ends.max() > page.parent.filehandle.size:
-        raise ValueError("it ends before its image does")
-    at_once = 0 if _is_raw(page) else page.imagewidth * page.rowsperstrip
-    if at_once > MAX_PIXELS_AT_ONCE or page.imagewidth * page.imagelength > MAX_PIXELS:
-        raise MmsubError(_TOO_LARGE)
-
-
 # Slide work has threads of its own, and OpenCV's pool can hang for good beneath them.
 cv2.setNumThreads(0)
+
+# What decoders raise on bad bytes.
+_BAD_FILE = (openslide.OpenSlideError, ValueError, RuntimeError, LookupError, TypeError)
+_SCALES_AGREE = 0.05
+_MICRONS_PER_INCH = 25_400
 
 
 class UnreadableRegion(MmsubError):
     """One part of the slide is damaged. The rest may still be read."""
 
 
+class PatchShape(Protocol):
+    """How an encoder wants a patch: resized to `resize` pixels, then cropped to `crop`."""
+
+    resize: int
+    crop: int
+    interpolation: Interpolation
+
+
 class Slide:
     """An open slide, which any number of threads may read.
 
-    `microns_per_pixel` overrides what the file says, and `fallback` is used where it says
-    nothing believable.
+    OpenSlide reads the vendors' formats, and tifffile other TIFFs. Where both can give the very
+    same pixels, the tiles are decoded directly, which is several times quicker.
+
+    Args:
+        microns_per_pixel: Overrides what the file says.
+        fallback: The µm/px to use where the file says nothing believable.
+        use_profile: Whether colours are converted from the file's ICC profile to sRGB.
+
+    Attributes:
+        origin: Where the scanned area begins, in level-0 pixels. QuPath counts from there.
+        is_plain: Whether preparation 1 read the same image, in the same colours.
     """
 
     def __init__(
-        self, path: Path, microns_per_pixel: float | None = None, fallback: float | None = None
+        self,
+        path: Path,
+        microns_per_pixel: float | None = None,
+        fallback: float | None = None,
+        use_profile: bool = True,
     ) -> None:
         self.path = path
         self._handles: dict[int, Any] = {}
-        self._flat = None
-        self.used_fallback = False
+        self._picture: openslide.ImageSlide | None = None
+        self._tiff: TiffScan | None = None
+        self._has_handles = self.used_fallback = False
+        self.origin, self.is_plain = (0, 0), True
+        self.notes: list[str] = []
         try:
-            if openslide.OpenSlide.detect_format(path) is None:
-                self._flat = open_flat_image(path)
-            handle = self._handle()
-        except (openslide.OpenSlideError, OSError, ValueError, RuntimeError) as error:
-            raise MmsubError(
-                f"The file cannot be opened ({error}). It is cut short, damaged or in a format "
-                "that OpenSlide does not read. Copy it again, or export it as a tiled TIFF."
-            ) from None
-        self.size: tuple[int, int] = handle.dimensions
-        self.downsamples: tuple[float, ...] = handle.level_downsamples
-        try:
-            self.microns_per_pixel = microns_per_pixel or self._own_scale(fallback)
+            scales, profile = self._open()
+            self._to_srgb = _srgb_transform(profile) if use_profile and profile else None
+            self.is_plain &= self._to_srgb is None
+            self.microns_per_pixel = microns_per_pixel or self._own_scale(scales, fallback)
             self._check_size()
-        except MmsubError:
+        except (MmsubError, OSError, *_BAD_FILE) as error:
             self.close()
-            raise
+            raise (error if isinstance(error, MmsubError) else _cannot_open(path, error)) from None
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +87,7 @@ class Slide:
         self.close()
 
     def close(self) -> None:
-        for handle in filter(None, [*self._handles.values(), self._flat]):
+        for handle in filter(None, [*self._handles.values(), self._picture, self._tiff]):
             handle.close()
 
     def require_scale(self, coarsest: float, purpose: str) -> None:
@@ -169,19 +102,21 @@ class Slide:
         return max(0, int(np.searchsorted(self.downsamples, downsample * 1.02, side="right")) - 1)
 
     def read(self, x: float, y: float, size: tuple[float, float], downsample: float) -> Array:
-        """RGB of a level-0 box, from `level_for(downsample)`. What is transparent is white."""
-        level = self.level_for(downsample)
+        """RGB of a level-0 box as it is stored in `level_for(downsample)`. Transparent is white."""
+        level, corner = self.level_for(downsample), (round(x), round(y))
         width, height = (max(1, round(side / self.downsamples[level])) for side in size)
         try:
-            region = self._handle().read_region((round(x), round(y)), level, (width, height))
-        except openslide.OpenSlideError as error:
+            pixels = self._region(corner, level, (width, height))
+        except _BAD_FILE as error:
             # After one error, a handle fails every later read.
             if broken := self._handles.pop(threading.get_ident(), None):
                 broken.close()
+            if _is_unsupported(error):
+                raise _cannot_open(self.path, error) from None
             raise UnreadableRegion(f"Part of the slide is damaged ({error}).") from None
-        rgba = np.asarray(region)
-        rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
-        alpha = cv2.extractChannel(rgba, 3)
+        if pixels.shape[2] == 3:
+            return pixels
+        rgb, alpha = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), cv2.extractChannel(pixels, 3)
         if alpha.min() == 255:
             return rgb
         return 255 - cv2.multiply(255 - rgb, cv2.merge([alpha] * 3), scale=1 / 255)
@@ -189,10 +124,10 @@ class Slide:
     def read_scaled(self, x: float, y: float, pixels: tuple[int, int], downsample: float) -> Array:
         """An image of `pixels`, width by height, each covering `downsample` level-0 pixels."""
         rgb = self.read(x, y, (pixels[0] * downsample, pixels[1] * downsample), downsample)
-        if rgb.shape[1::-1] == pixels:
-            return rgb
-        method = cv2.INTER_AREA if rgb.shape[1] > pixels[0] else cv2.INTER_LINEAR
-        return cv2.resize(rgb, pixels, interpolation=method)
+        if rgb.shape[1::-1] != pixels:
+            method = cv2.INTER_AREA if rgb.shape[1] > pixels[0] else cv2.INTER_LINEAR
+            rgb = cv2.resize(rgb, pixels, interpolation=method)
+        return self._in_srgb(rgb)
 
     def read_around_damage(
         self, x: float, y: float, pixels: tuple[int, int], downsample: float, piece: int
@@ -216,36 +151,129 @@ class Slide:
         )
         return np.concatenate(images, axis=int(width > height)), np.vstack(boxes)
 
-    def read_patch(self, box: Array, resize: int, crop: int) -> Array:
-        """A level-0 box as an encoder wants it: resized bilinearly, then cropped to its centre."""
-        left, top, right, bottom = box
+    def read_patch(self, box: Array, shape: PatchShape) -> Array:
+        """A level-0 box as an encoder wants it."""
+        (left, top, right, bottom), resize, crop = box, shape.resize, shape.crop
         rgb = self.read(left, top, (right - left, bottom - top), (right - left) / resize)
-        resized = Image.fromarray(rgb).resize((resize, resize), Image.Resampling.BILINEAR)
+        if rgb.shape[:2] != (resize, resize):
+            method = Image.Resampling[shape.interpolation.upper()]
+            rgb = np.asarray(Image.fromarray(rgb).resize((resize, resize), method))
         start = round((resize - crop) / 2)
-        return np.asarray(resized)[start : start + crop, start : start + crop]
+        return self._in_srgb(rgb[start : start + crop, start : start + crop])
+
+    def _open(self) -> tuple[Scales, bytes | None]:
+        """Choose the reader. Return the scales that the file states, and its colour profile."""
+        suffix = self.path.suffix.lower()
+        if suffix in CLOSED_FORMATS:
+            raise MmsubError(
+                f"The file is {CLOSED_FORMATS[suffix]}, which OpenSlide does not read. Export it "
+                "as SVS, DICOM or a tiled TIFF."
+            )
+        vendor = openslide.OpenSlide.detect_format(self.path)
+        if vendor is None and suffix in PICTURES:
+            return self._open_picture()
+        if vendor is None and (suffix in (".dcm", ".czi", ".mrxs", ".vms", ".vmu", ".svslide")):
+            raise ValueError("OpenSlide does not know it, or files that belong to it are missing")
+        if vendor not in (None, "generic-tiff"):
+            return self._open_vendors(vendor)
+        self._tiff = tiff = TiffScan(self.path)
+        self.size, self.is_plain, self.notes = tiff.sizes[0], tiff.is_plain, tiff.notes
+        self.downsamples = tuple(float(np.divide(self.size, size).mean()) for size in tiff.sizes)
+        if vendor and tiff.is_plain:
+            try:
+                self._has_handles = self._handle().level_dimensions == tiff.sizes
+            except openslide.OpenSlideError:
+                self._has_handles = False
+        return tiff.scales, tiff.profile
+
+    def _open_vendors(self, vendor: str) -> tuple[Scales, bytes | None]:
+        handle, self._has_handles = self._handle(), True
+        properties = handle.properties
+        scales: Scales = {}
+        self.size, self.downsamples = handle.dimensions, handle.level_downsamples
+        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.origin = left, top
+        if (planes := float(properties.get("dicom.TotalPixelMatrixFocalPlanes", 1))) > 1:
+            raise MmsubError(f"The file holds {planes:g} focal planes. Export the sharpest.")
+        if "openslide.mpp-x" in properties:
+            across = float(properties["openslide.mpp-x"])
+            scales[f"{vendor} metadata"] = across, float(properties.get("openslide.mpp-y", across))
+        if vendor == "aperio":
+            try:
+                tiff = TiffScan(self.path)
+            except (MmsubError, *_BAD_FILE):
+                # OpenSlide knows what Aperio means by layouts that tifffile reads otherwise.
+                return scales, _profile_of(handle)
+            scales = tiff.scales or scales
+            if tiff.is_jpeg and tiff.is_plain and tiff.sizes == handle.level_dimensions:
+                self._tiff = tiff
+            else:
+                tiff.close()
+        return scales, _profile_of(handle)
+
+    def _open_picture(self) -> tuple[Scales, bytes | None]:
+        try:
+            image = Image.open(self.path, formats=("PNG", "JPEG"))
+        except Image.DecompressionBombError:
+            raise MmsubError(TOO_LARGE) from None
+        with image:
+            if image.mode not in ("RGB", "RGBA", "P"):
+                is_grey = image.mode.startswith(("L", "I", "1"))
+                raise MmsubError(NOT_COLOUR.format(": it is greyscale" if is_grey else ""))
+            self._picture = openslide.ImageSlide(image.convert("RGBA"))
+        self.size, self.downsamples = image.size, (1.0,)
+        across, down = (_MICRONS_PER_INCH / max(dpi, 1) for dpi in image.info.get("dpi", (0, 0)))
+        scales = {"resolution": (across, down)} if across < _MICRONS_PER_INCH else {}
+        return scales, image.info.get("icc_profile")
+
+    def _region(self, corner: tuple[int, int], level: int, size: tuple[int, int]) -> Array:
+        if self._tiff is not None:
+            x, y = (start / self.downsamples[level] for start in corner)
+            # Between two pixels OpenSlide interpolates, and it redraws a level's missing tiles.
+            if not self._has_handles or (x.is_integer() and y.is_integer()):
+                try:
+                    return self._tiff.read(level, (round(x), round(y)), size, not self._has_handles)
+                except MissingTile:
+                    pass
+        return np.asarray(self._handle().read_region(corner, level, size))
+
+    def _in_srgb(self, rgb: Array) -> Array:
+        """Done last, on the fewest pixels."""
+        if self._to_srgb is None:
+            return rgb
+        return np.asarray(self._to_srgb.apply(Image.fromarray(rgb)))
 
     def _handle(self) -> Any:
         """One for each thread, so that a damaged tile fails only the read that met it."""
-        if self._flat is not None:
-            return self._flat
+        if self._picture is not None:
+            return self._picture
         thread = threading.get_ident()
         if thread not in self._handles:
             self._handles[thread] = openslide.OpenSlide(self.path)
         return self._handles[thread]
 
-    def _own_scale(self, fallback: float | None) -> float:
-        properties = self._handle().properties
-        across, down = (float(properties.get(f"openslide.mpp-{axis}", 0)) for axis in "xy")
-        if FINEST_SCALE <= across <= COARSEST_SCALE and abs((down or across) / across - 1) < 0.05:
-            return across
+    def _own_scale(self, scales: Scales, fallback: float | None) -> float:
+        believed = {
+            place: across
+            for place, (across, down) in scales.items()
+            if FINEST_SCALE <= across <= COARSEST_SCALE and abs(down / across - 1) < _SCALES_AGREE
+        }
+        if believed and max(believed.values()) > (1 + _SCALES_AGREE) * min(believed.values()):
+            stated = " and ".join(f"{v:.4g} µm/px in its {k}" for k, v in believed.items())
+            raise MmsubError(
+                f"The file gives {stated}. Set the right one for this slide, by its name, under "
+                "microns_per_pixel in the data file."
+            )
+        if believed:
+            return next(iter(believed.values()))
         if fallback:
             self.used_fallback = True
             return fallback
-        cause = (
-            f"The file gives {across:.4g} by {down:.4g} µm/px, which is not a scanner's scale."
-            if across
-            else "The file does not give its µm/px."
-        )
+        cause = "The file does not give its µm/px."
+        for across, down in scales.values():
+            cause = (
+                f"The file gives {across:.4g} by {down:.4g} µm/px, which is not a scanner's scale."
+            )
         raise MmsubError(f"{cause} Set microns_per_pixel beside slides in the data file.")
 
     def _check_size(self) -> None:
@@ -255,3 +283,43 @@ class Slide:
                 f"At {self.microns_per_pixel:.3g} µm/px the slide is {millimetres:.0f} mm long, "
                 f"over the limit of {MAX_SIDE_MILLIMETRES}. Check microns_per_pixel."
             )
+
+
+def _profile_of(handle: openslide.OpenSlide) -> bytes | None:
+    return handle.color_profile and handle.color_profile.tobytes()
+
+
+def _srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile is sRGB's own."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
+        srgb = ImageCms.createProfile("sRGB")
+        transform = ImageCms.buildTransform(source, srgb, "RGB", "RGB", intent)
+    except (OSError, ValueError, ImageCms.PyCMSError) as error:
+        raise MmsubError(
+            f"The file's ICC colour profile cannot be used ({error}). Export the slide again."
+        ) from None
+    colours = (51 * np.indices((6, 6, 6), np.uint8)).reshape(3, 1, -1).T
+    changed = cv2.absdiff(np.asarray(transform.apply(Image.fromarray(colours))), colours)
+    return transform if changed.mean() > 0.5 else None
+
+
+def _is_unsupported(error: Exception) -> bool:
+    found = re.search("unsupported|not supported|JPEG XR", str(error), re.IGNORECASE)
+    # The JPEG decoder says that of the markers that it meets in a damaged tile.
+    is_damage = re.search("marker|JPEG process|missing image file", str(error))
+    return isinstance(error, openslide.OpenSlideError) and bool(found and not is_damage)
+
+
+def _cannot_open(path: Path, error: Exception) -> MmsubError:
+    if _is_unsupported(error):
+        return MmsubError(
+            f"OpenSlide {openslide.__library_version__} cannot decode this kind of {path.suffix} "
+            f"file ({error}). Try the newest OpenSlide, which mmsub has without its tiatoolbox "
+            "extra, or export the slide as a tiled TIFF."
+        )
+    return MmsubError(
+        f"The file cannot be opened ({error}). It is cut short, damaged or in a format "
+        "that OpenSlide does not read. Copy it again, or export it as a tiled TIFF."
+    )

@@ -1,8 +1,5 @@
 """Where a site keeps its slides, and what it made from them."""
 
-import os
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -10,34 +7,35 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from mmsub._util.errors import MmsubError
-from mmsub.settings import DataPath, Settings, Text, unknown_name
-from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE, require_slides_extra
+from mmsub.settings import DataPath, Settings, Text, Texts, unknown_name
+from mmsub.slides.finding import Listing, find_slides
+from mmsub.slides.settings import COARSEST_SCALE, FINEST_SCALE, SlideSettings, require_slides_extra
 
 if TYPE_CHECKING:
     from mmsub.slides.reader import Slide
 
-
-_PICTURES = {".png", ".jpg", ".jpeg"}
-_READABLE = {".svs", ".tif", ".tiff", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".svslide", ".czi"}
-# Listed too, so that each gets a reason and is not passed over.
-_UNREADABLE = {".isyntax", ".vsi", ".kfb", ".sdpc", ".qptiff", ".jp2"}
 
 Scale = Annotated[float, Field(ge=FINEST_SCALE, le=COARSEST_SCALE, strict=True)]
 
 
 @dataclass(frozen=True)
 class SlideFile:
-    """A slide, with the µm/px that overrides its own and the one to use if it has none."""
+    """A slide, with the µm/px that overrides its own and the one to use if it has none.
+
+    `accepted` says that the data file overrules quality control for it.
+    """
 
     path: Path
     microns_per_pixel: float | None = None
     fallback: float | None = None
+    accepted: bool = False
+    use_profile: bool = True
 
     def open(self) -> Slide:
         require_slides_extra()
         from mmsub.slides.reader import Slide
 
-        return Slide(self.path, self.microns_per_pixel, self.fallback)
+        return Slide(self.path, self.microns_per_pixel, self.fallback, self.use_profile)
 
 
 class SlideSource(Settings):
@@ -48,6 +46,7 @@ class SlideSource(Settings):
     slides: DataPath | None = None
     cache: DataPath = Field(default=Path("slide_cache"), validate_default=True)
     microns_per_pixel: float | dict[Text, float] | None = None
+    accept: Texts = ()
     weights: DataPath | None = None
 
     @field_validator("microns_per_pixel", mode="before")
@@ -73,62 +72,24 @@ class SlideSource(Settings):
     def ready(self) -> Path | None:
         return getattr(self, self.ready_key)
 
-    def slide_files(self) -> dict[str, SlideFile]:
-        """The files under `slides`, by their names without the suffix."""
-        if self.slides is None:
-            return {}
-        paths = find_files(self.slides, _READABLE | _UNREADABLE | _PICTURES, skip=self.cache)
-        given = self.microns_per_pixel
-        if not isinstance(given, dict):
-            return {name: SlideFile(path, fallback=given) for name, path in paths.items()}
+    def listing(self) -> Listing:
+        return find_slides(self.slides, skip=self.cache) if self.slides else Listing({}, {})
+
+    def slide_files(self, settings: SlideSettings, listing: Listing) -> dict[str, SlideFile]:
+        """The slides, by their names. The data file may also give a name with its suffix."""
+        paths, given = listing.slides, self.microns_per_pixel
+        scales, fallback = (given, None) if isinstance(given, dict) else ({}, given)
         known = [*paths, *(path.name for path in paths.values())]
-        for name in given.keys() - known:
-            raise MmsubError(f"microns_per_pixel: {unknown_name('slide', name, known[:2000])}")
+        for key, names in (("microns_per_pixel", scales), ("accept", self.accept)):
+            for name in set(names).difference(known) if paths else ():
+                raise MmsubError(f"{key}: {unknown_name('slide', name, known[:2000])}")
         return {
-            name: SlideFile(path, given.get(path.name, given.get(name)))
+            name: SlideFile(
+                path,
+                scales.get(path.name, scales.get(name)),
+                fallback,
+                accepted=name in self.accept or path.name in self.accept,
+                use_profile=settings.preparation > 1,
+            )
             for name, path in paths.items()
         }
-
-
-def find_files(
-    folder: Path, suffixes: Collection[str], skip: Path | None = None
-) -> dict[str, Path]:
-    """The files under `folder`, by their names without the suffix, which lead to patients."""
-    if not folder.is_dir():
-        raise MmsubError(f"{folder} is not a folder. Check the path in the data file.")
-    paths, others = [], Counter[str]()
-    visited = {skip.resolve()} if skip and skip.resolve() != folder.resolve() else set()
-    for parent, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = [name for name in folders if not name.startswith((".", "@eaDir"))]
-        for path in (Path(parent, name) for name in names if not name.startswith(".")):
-            if path.suffix.lower() in suffixes:
-                paths.append(path)
-            else:
-                others[path.suffix] += 1
-    if not paths:
-        held = f" It holds {others.most_common(1)[0][0] or 'other'} files." if others else ""
-        raise MmsubError(
-            f"{folder} holds no file ending in {', '.join(sorted(suffixes))}.{held} Check the path."
-        )
-    return _by_name(paths)
-
-
-def _by_name(paths: list[Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in sorted(paths, key=lambda path: (path.suffix.lower() in _PICTURES, str(path))):
-        other = found.setdefault(path.stem.removesuffix(".ome"), path)
-        is_preview = path.suffix.lower() in _PICTURES and other.suffix.lower() not in _PICTURES
-        if other is not path and not is_preview:
-            raise MmsubError(
-                f"{other} and {path} have the same name, and a slide's name decides its patient. "
-                "Rename or remove one, or name a folder that holds only one of them."
-            )
-    return dict(sorted(found.items()))
-
-
-def _unreadable(error: OSError) -> None:
-    raise MmsubError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")

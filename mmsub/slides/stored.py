@@ -11,8 +11,9 @@ from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.readers.reading import Reading
 from mmsub.slides.cache import Entry
+from mmsub.slides.finding import find_files
 from mmsub.slides.settings import SlideSettings, require_slides_extra
-from mmsub.slides.sources import SlideFile, SlideSource, find_files
+from mmsub.slides.sources import SlideFile, SlideSource
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class StoredSlide:
     name: str
     path: Path
     slide: SlideFile | None = None
+    recorded_origin: tuple[int, int] | None = None
 
     def slide_file(self) -> SlideFile:
         if self.slide is None:
@@ -30,6 +32,13 @@ class StoredSlide:
                 "file."
             )
         return self.slide
+
+    def origin(self) -> tuple[int, int]:
+        """Where the slide's bounds begin, in level-0 pixels. QuPath counts from there."""
+        if self.recorded_origin is not None or self.slide is None:
+            return self.recorded_origin or (0, 0)
+        with self.slide.open() as slide:
+            return slide.origin
 
     def picture(self) -> tuple[Array, float]:
         """The whole slide in RGB, about 1,000 pixels long, and the level-0 pixels in each."""
@@ -56,7 +65,8 @@ class StoredSlides[Content: HasLayout]:
         load: Callable[[Path], Content],
     ) -> None:
         self._source, self._reading, self._load = source, reading, load
-        self._folder = source.ready or source.cache / settings.cache_name()
+        self._settings = settings if source.ready else _as_prepared(settings, source.cache, reading)
+        self._folder = source.ready or source.cache / self._settings.cache_name()
         self._failures: list[str] = []
         self.layout = ""
 
@@ -73,7 +83,7 @@ class StoredSlides[Content: HasLayout]:
                     reason = str(error).replace(stored.path.name, "The slide's file")
                     self._failures.append(f"{stored.name}: {reason}")
                     continue
-                layout = json.dumps(content.layout, sort_keys=True)
+                layout = json.dumps(self._layout_of(content), sort_keys=True)
                 self.layout, first = self.layout or layout, first or stored.path.name
                 if layout != self.layout:
                     raise MmsubError(
@@ -87,6 +97,16 @@ class StoredSlides[Content: HasLayout]:
             else:
                 self._reading.unusable(patient, reason)
         self._report_failures()
+
+    def _layout_of(self, content: Content) -> dict[str, Any]:
+        """A file that was kept from the first preparation stands for one of the study's."""
+        if self._source.ready:
+            return content.layout
+        version = self._settings.recorded_version()
+        if "mmsub_layout" not in content.layout:
+            return content.layout | version
+        recorded = json.loads(content.layout["mmsub_layout"]) | version
+        return content.layout | {"mmsub_layout": json.dumps(recorded, sort_keys=True)}
 
     def _report_failures(self) -> None:
         if not self._failures:
@@ -104,7 +124,7 @@ class StoredSlides[Content: HasLayout]:
 
     def _by_patient(self) -> dict[str, list[tuple[StoredSlide, str]]]:
         """Each wanted patient's slides, with the reason why one failed to be prepared."""
-        files = self._source.slide_files()
+        files = self._source.slide_files(self._settings, self._source.listing())
         if self._source.ready:
             paths = find_files(self._folder, {".h5", ".hdf5"})
         else:
@@ -114,17 +134,21 @@ class StoredSlides[Content: HasLayout]:
         unprepared = []
         for name, path in paths.items():
             patient, reason = self._reading.patient_of(name), ""
+            stored = StoredSlide(name, path, files.get(name))
             if patient is None or not self._reading.wants(patient):
                 continue
             if not self._source.ready:
-                record = Entry(self._folder, name).record()
+                entry = Entry(self._folder, name)
+                record = entry.record()
                 if record is None or (files and not record.describes(files[name])):
                     unprepared.append(name)
                 elif record.failed:
                     reason = record.result
-            patients.setdefault(patient, []).append(
-                (StoredSlide(name, path, files.get(name)), reason)
-            )
+                else:
+                    stored = StoredSlide(
+                        name, entry.output(".h5", record), stored.slide, record.origin
+                    )
+            patients.setdefault(patient, []).append((stored, reason))
         if unprepared:
             if files:
                 require_slides_extra()
@@ -144,3 +168,17 @@ class StoredSlides[Content: HasLayout]:
                 "folder of slides in the data file, and run `mmsub slides STUDY --data DATA`."
             )
         return names
+
+
+def _as_prepared(settings: SlideSettings, cache: Path, reading: Reading) -> SlideSettings:
+    """A cache that holds only the first preparation is read as that, and its layout says so."""
+    first = settings.first_preparation()
+    if (cache / settings.cache_name()).is_dir() or not (cache / first.cache_name()).is_dir():
+        return settings
+    log.warning(
+        "%s: the cache was made without colour profiles or quality control, and its features will "
+        "not mix with new ones. Run `mmsub slides` once, which keeps what still holds, or write "
+        "`preparation: 1` in the study.",
+        reading.name,
+    )
+    return first

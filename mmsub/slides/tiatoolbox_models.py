@@ -88,9 +88,6 @@ class HoVerNetDetector:
         self.network = QuickNetwork("hovernet", weights, device)
         self._batch = 32 if self.network.device.type == "cuda" else 1
 
-    def __call__(self, rgb: Array, tissue: Mask) -> Floats:
-        return self.nuclei(self.maps(rgb, tissue), rgb)
-
     def nuclei(self, maps: Floats, rgb: Array) -> Floats:
         instances = HoVerNet._proc_np_hv(maps[..., :1], maps[..., 1:3])
         answered = rgb[CONTEXT:-CONTEXT, CONTEXT:-CONTEXT]
@@ -128,8 +125,8 @@ class BcssSegmenter:
     def __init__(self, weights: Path | None, device: str) -> None:
         self.network = QuickNetwork("bcss", weights, device)
 
-    def __call__(self, rgb: Array) -> Mask:
-        tissue = clean_up(self.probabilities(rgb).argmax(axis=0) != _OTHER)
+    def tissue(self, probabilities: Floats) -> Mask:
+        tissue = clean_up(probabilities.argmax(axis=0) != _OTHER)
         return tissue[self.margin : -self.margin, self.margin : -self.margin]
 
     def probabilities(self, rgb: Array) -> Floats:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,10 @@ import numpy as np
 from numpy.lib.format import read_array, write_array
 
 from mmsub._util.arrays import Array, Floats, Mask
-from mmsub._util.progress import log
 from mmsub.slides.overview import Overview
-from mmsub.slides.threads import ahead
-from mmsub.slides.tissue import TEST_MICRONS_PER_PIXEL, pen_ink, saturation
+from mmsub.slides.threads import ahead, logged
+from mmsub.slides.tissue import TEST_MICRONS_PER_PIXEL, saturation
 
-_SECONDS_BETWEEN_LOG_LINES = 30
 _CHUNK_PIXELS = 128
 
 
@@ -41,14 +38,10 @@ def resumed[Item](
             yield result
         file.seek(whole)
         file.truncate()
-        logged_at = time.monotonic()
-        for number, result in enumerate(work(items[done:]), start=done + 1):
+        for result in logged(work(items[done:]), f"{description}: tile", len(items), done):
             for array in result:
                 write_array(file, array)
             file.flush()
-            if time.monotonic() - logged_at > _SECONDS_BETWEEN_LOG_LINES:
-                logged_at = time.monotonic()
-                log.info("%s: tile %d of %d", description, number, len(items))
             yield result
 
 
@@ -63,21 +56,24 @@ class Tiles:
 
     def run(
         self,
-        work: Callable[[Floats, Array], Array],
+        work: Callable[[Floats, Array, Any], Array],
         checkpoint: Path,
         threads: int,
-        in_parallel: bool,
+        network: Callable[[Floats, Array], Any] = lambda corner, rgb: None,
     ) -> Iterator[tuple[Floats, Array]]:
-        """Each tile's corner with its `work(corner, pixels)`."""
+        """Each tile's corner with its `work(corner, pixels, network(corner, pixels))`.
 
-        def finish(corner: Floats, read: tuple[Array, Array]) -> tuple[Array, Array]:
-            rgb, damage = read
-            return work(corner, rgb), damage
+        A network uses every core or a GPU, so it sees one tile at a time. Meanwhile, other threads
+        read the tiles after that one, and finish those before it.
+        """
+
+        def finish(tile: tuple[Floats, Array, Any, Array]) -> tuple[Array, Array]:
+            return work(*tile[:3]), tile[3]
 
         def work_on(corners: Sequence[Floats]) -> Iterator[tuple[Array, Array]]:
-            if in_parallel:
-                return ahead(lambda corner: finish(corner, self._read(corner)), corners, threads)
-            return map(finish, corners, ahead(self._read, corners, min(threads, 4)), strict=False)
+            read = zip(corners, ahead(self._read, corners, threads), strict=True)
+            seen = ((corner, rgb, network(corner, rgb), damage) for corner, (rgb, damage) in read)
+            return ahead(finish, seen, threads)
 
         starts = (np.arange(0, n * self.mask_microns, self.core) for n in self.overview.mask.shape)
         grid = (np.array([x, y]) for y, x in itertools.product(*starts))
@@ -103,10 +99,11 @@ class Tiles:
         part = self.overview.mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         wider = cv2.dilate(part.astype(np.uint8), np.ones((3, 3), np.uint8)).view(bool)
         tissue = wider.take(columns - columns[0], axis=1).take(rows - rows[0], axis=0)
-        # The survey is too coarse to tell every stroke of ink from tissue.
+        # The overview is too coarse to tell every stroke of ink from tissue.
         factor = self.scale / TEST_MICRONS_PER_PIXEL
         small = cv2.resize(rgb, None, fx=factor, fy=factor, interpolation=cv2.INTER_AREA)
-        ink = pen_ink(small, saturation(small)).view(np.uint8)
+        small = self.overview.balanced(small)
+        ink = self.overview.ink(small, saturation(small)).view(np.uint8)
         return tissue & (cv2.resize(ink, tissue.shape, interpolation=cv2.INTER_NEAREST) == 0)
 
     def _read(self, corner: Floats) -> tuple[Array, Array]:

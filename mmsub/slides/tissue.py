@@ -14,14 +14,20 @@ TEST_MICRONS_PER_PIXEL = 2.0
 _GREEN_OVER_RED = 15
 _INK_SATURATION = 60
 _GRAIN_OF_TISSUE = 0.6
+# Tinted glass is bright, weakly coloured and even, and covers a fair part of the slide.
+_GLASS_BRIGHTNESS, _GLASS_SATURATION, _GLASS_SPREAD, _GLASS_SHARE = 150, 80, 6, 0.05
+
+
+def optical_density(rgb: Array) -> Array:
+    return cv2.LUT(rgb, _DENSITY)
 
 
 def haematoxylin(rgb: Array) -> Array:
-    return cv2.transform(cv2.LUT(rgb, _DENSITY), _UNMIXING[:1])
+    return cv2.transform(optical_density(rgb), _UNMIXING[:1])
 
 
 def eosin(rgb: Array) -> Array:
-    return cv2.transform(cv2.LUT(rgb, _DENSITY), _UNMIXING[1:])
+    return cv2.transform(optical_density(rgb), _UNMIXING[1:])
 
 
 def saturation(rgb: Array, median: int = 7) -> Array:
@@ -33,6 +39,19 @@ def has_grain(rgb: Array) -> Mask:
     green = cv2.extractChannel(rgb, 1)
     detail = cv2.absdiff(green, cv2.medianBlur(green, 3))
     return cv2.boxFilter(detail, cv2.CV_32F, (9, 9)) >= _GRAIN_OF_TISSUE
+
+
+def tinted_glass(rgb: Array, threshold: int) -> Array | None:
+    """The colour of the glass, if it is saturated enough for parts of it to pass as tissue."""
+    saturations = saturation(rgb, median=3)
+    tinted = (saturations > 0.75 * threshold) & (saturations < _GLASS_SATURATION)
+    if tinted.mean() < _GLASS_SHARE:
+        return None
+    colours = rgb[tinted & ~has_grain(rgb) & (cv2.extractChannel(rgb, 1) > _GLASS_BRIGHTNESS)]
+    if len(colours) < _GLASS_SHARE * np.count_nonzero(cv2.extractChannel(rgb, 1) < 255):
+        return None
+    glass = np.median(colours, axis=0)
+    return glass if np.median(np.abs(colours - glass).max(axis=1)) <= _GLASS_SPREAD else None
 
 
 def pen_ink(rgb: Array, saturations: Array) -> Mask:

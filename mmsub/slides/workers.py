@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import shutil
 import sys
@@ -15,12 +16,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import h5py
+import numpy as np
 from joblib.externals import loky
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.extras import require_extras
 from mmsub._util.progress import log
 from mmsub.slides.cache import Entry, Record
+from mmsub.slides.hdf5 import opened
 from mmsub.slides.settings import GraphSettings, PatchSettings
 from mmsub.slides.sources import SlideFile
 from mmsub.slides.weights import weights_digest
@@ -28,6 +32,7 @@ from mmsub.slides.weights import weights_digest
 if TYPE_CHECKING:
     from mmsub.slides.encoding import PatchEncoding
     from mmsub.slides.graphing import Graphing
+    from mmsub.slides.overview import Overview
 
 type Maker = PatchEncoding | Graphing
 
@@ -52,6 +57,12 @@ class SlideTask:
     weights: Path | None
     digest: str
     device: str
+
+    def usable_record(self, entry: Entry) -> Record | None:
+        record = entry.record()
+        if record is None or record.failed or record.weights != self.digest:
+            return None
+        return record if record.describes(self.slide) else None
 
     def failure(self, reason: str) -> Record:
         return replace(Record.of(self.slide, self.digest), result=reason)
@@ -80,16 +91,8 @@ def run_task(task: SlideTask, threads: int | None = None) -> Record:
         with task.slide.open() as slide:
             maker.check(slide)
             overview = Overview(slide, task.settings, threads or 1)
-            cells, result = maker.write(
-                overview,
-                task.entry.path(".h5"),
-                digest=task.digest,
-                threads=threads or 1,
-                scratch=scratch,
-            )
-        overview.save_thumbnail(task.entry.path(".jpg"), cells)
-        record = replace(record, used_fallback=slide.used_fallback, failed=False)
-        record = replace(record, result=result, notes=tuple(overview.notes()))
+            record = replace(record, used_fallback=slide.used_fallback, origin=slide.origin)
+            record = _prepared(task, maker, overview, record, threads or 1, scratch)
     except MmsubError as error:
         record = replace(record, result=str(error))
     except OSError:
@@ -99,6 +102,51 @@ def run_task(task: SlideTask, threads: int | None = None) -> Record:
         return replace(record, result=f"Unexpected {error!r}. Export the slide again, and retry.")
     shutil.rmtree(scratch, ignore_errors=True)
     return record
+
+
+def _prepared(
+    task: SlideTask, maker: Maker, overview: Overview, record: Record, threads: int, scratch: Path
+) -> Record:
+    """A slide that is refused gets a thumbnail too, so that a person can judge the refusal."""
+    from mmsub.slides.quality import check_quality
+
+    quality, cells = check_quality(overview), np.empty((0, 2), int)
+    record = replace(record, sharpness=quality.sharpness, eosin=quality.eosin)
+    notes = quality.notes
+    try:
+        if quality.refusal:
+            if not task.slide.accepted:
+                raise MmsubError(quality.refusal)
+            record = replace(record, overruled=True)
+            notes = (f"It is accepted by the data file, against this: {quality.refusal}",)
+            if quality.is_blurred or not overview.has_tissue():
+                overview.take_ink_for_tissue()
+        if kept := _first_result(task, maker, overview):
+            record = replace(record, failed=False, result=kept.result, kept_in=kept.kept_in)
+            return replace(record, notes=tuple(dict.fromkeys((*kept.notes, *notes))))
+        cells, result = maker.write(
+            overview, task.entry.path(".h5"), digest=task.digest, threads=threads, scratch=scratch
+        )
+        record = replace(record, failed=False, result=result, notes=(*overview.notes(), *notes))
+    except MmsubError as error:
+        record = replace(record, result=str(error))
+    overview.save_thumbnail(task.entry.path(".jpg"), cells)
+    return record
+
+
+def _first_result(task: SlideTask, maker: Maker, overview: Overview) -> Record | None:
+    """What the first preparation left in the cache, if this one would only make it again."""
+    slide, name = overview.slide, task.settings.first_preparation().cache_name()
+    entry = Entry(task.entry.folder.with_name(name), task.entry.name)
+    record = task.usable_record(entry)
+    is_same = slide.is_plain and overview.glass is None and maker.matches_first_preparation()
+    if record is None or not is_same:
+        return None
+    with opened(entry.path(".h5")) as file:
+        scale = h5py.Group(file).attrs["microns_per_pixel"]
+    if not math.isclose(scale, slide.microns_per_pixel, rel_tol=1e-6):
+        return None
+    return replace(record, kept_in=name)
 
 
 def _maker(task: SlideTask) -> Maker:

@@ -21,6 +21,7 @@ from mmsub.learning.base import compute_outputs, fusion_of
 from mmsub.learning.outputs import Outputs
 from mmsub.learning.training import FeatureSchema
 from mmsub.settings import parse_settings
+from mmsub.slides.settings import PREPARATION, with_preparation
 from mmsub.study import Study
 
 FORMAT_VERSION = 1
@@ -115,6 +116,7 @@ class FusedModel:
             "study": self.study.model_dump(mode="json", exclude={"seed"}),
             "layouts": {name: asdict(layout) for name, layout in self.layouts.items()},
             "references": list(self.references),
+            "default_preparation": PREPARATION,
         }
         with replacing(folder, durably=True) as temporary:
             description["files"] = save_bundles(temporary, self.parts)
@@ -157,7 +159,8 @@ def load_model(folder: Path | str) -> FusedModel:
     )
     card = (folder / _CARD).read_text("utf-8", "replace") if (folder / _CARD).is_file() else ""
     try:
-        study = parse_settings(Study, description["study"], origin=path)
+        values = with_preparation(description["study"], description.get("default_preparation", 1))
+        study = parse_settings(Study, values, origin=path)
         held = [name for name in study.modalities if name in description["layouts"]]
         layouts = {name: FeatureSchema(**description["layouts"][name]) for name in held}
         names = ["calibration", "fusion", *(f"modalities/{name}" for name in held)]

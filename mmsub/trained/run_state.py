@@ -49,7 +49,8 @@ def load_earlier(run: Path, study: Study) -> Earlier:
                 f"The models in {run} were trained with {key}: {getattr(before, key)}. Give the "
                 "study the same, or train from the start."
             )
-    incidental = {"optional", "budget_weight"}
+    # A slide's preparation shows in the layout, which is compared later, wherever it matters.
+    incidental = {"optional", "budget_weight", "preparation"}
     models = {
         name: Trained(final, held_out.get(name, final), state["summaries"][name])
         for name, final in model.modalities.items()

@@ -161,17 +161,17 @@ def test_explain_finds_regions_from_the_patch_scores(prepared, half_tuned):
     assert set(regions.slide) == {"P000", "P001"} and np.isfinite(regions.score).all()
 
 
-def test_an_encoder_that_its_blueprint_does_not_describe_is_refused(tmp_path):
+def test_an_encoder_that_its_config_does_not_describe_is_refused(tmp_path):
     folder = save_timm(tmp_path / "own", "test_resnet", 32, block_args={"attn_layer": "se"})
     with pytest.raises(MmsubError, match="cannot be rebuilt"):
-        encoder_config(PatchSettings(encoder=str(folder)), None)
+        encoder_config(PatchSettings(encoder="local/own"), folder)
 
 
 def test_transformers_and_encoders_with_options_can_be_rebuilt(tmp_path):
     arguments = {"depth": 1, "img_size": 32, "init_values": 0.1}
     folder = save_timm(tmp_path / "timm", "vit_tiny_patch16_224", 32, **arguments)
-    settings = PatchSettings(encoder=str(folder), encoder_options={"act_layer": "SiLU"})
-    (block,) = RebuiltBackbone(encoder_config(settings, None)).network.blocks
+    settings = PatchSettings(encoder="local/own", encoder_options={"act_layer": "SiLU"})
+    (block,) = RebuiltBackbone(encoder_config(settings, folder)).network.blocks
     assert isinstance(block.mlp.act, torch.nn.SiLU)
 
     transformers = pytest.importorskip("transformers")
@@ -179,20 +179,20 @@ def test_transformers_and_encoders_with_options_can_be_rebuilt(tmp_path):
     transformers.Dinov2Model(config).save_pretrained(tmp_path / "hf")
     processor = {"size": 28, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (tmp_path / "hf" / "preprocessor_config.json").write_text(json.dumps(processor))
-    blueprint = encoder_config(PatchSettings(encoder=str(tmp_path / "hf")), None)
-    assert str(tmp_path) not in json.dumps(blueprint)
-    assert RebuiltBackbone(blueprint)(torch.zeros(2, 28, 28, 3, dtype=torch.uint8)).shape == (2, 24)
+    stored = encoder_config(PatchSettings(encoder="local/own"), tmp_path / "hf")
+    assert str(tmp_path) not in json.dumps(stored)
+    assert RebuiltBackbone(stored)(torch.zeros(2, 28, 28, 3, dtype=torch.uint8)).shape == (2, 24)
 
 
-def test_a_blueprint_cannot_name_a_file(prepared, half_tuned):
-    blueprint = half_tuned[1].modalities["image"].meta["blueprint"]
+def test_an_encoder_config_cannot_name_a_file(prepared, half_tuned):
+    stored = half_tuned[1].modalities["image"].meta["blueprint"]
     with pytest.raises(MmsubError, match="Cannot build"):
-        RebuiltBackbone(blueprint | {"architecture": f"local-dir:{prepared[2]}"})
+        RebuiltBackbone(stored | {"architecture": f"local-dir:{prepared[2]}"})
     options = {"pretrained": True, "checkpoint_path": "absent", "pretrained_cfg_overlay": {}}
-    assert RebuiltBackbone(blueprint | {"options": options}).crop == 32
+    assert RebuiltBackbone(stored | {"options": options}).crop == 32
 
 
-def test_sites_with_different_blueprints_are_stopped():
+def test_sites_with_different_encoder_configs_are_stopped():
     steps, each = agree_on_encoder("image"), np.array([[49], [51]])
     next(steps)
     with pytest.raises(MmsubError, match="describe the image encoder differently"):

@@ -1,25 +1,24 @@
 import shlex
-import subprocess
-import sys
+import threading
 
 import numpy as np
 import pytest
 import tifffile
 import torch
 from skimage.measure import regionprops
+from typer.testing import CliRunner
 
 from benchmarks._slides import monuseg_tiles
 from benchmarks.nuclei import compare_hovernet, detection_f1, score_watershed, seed_weights
 from mmsub._util.errors import MmsubError
-from mmsub.slides import tiatoolbox_models
+from mmsub.cli import build_app
 from mmsub.slides.graphing import Graphing
 from mmsub.slides.graphs import SlideGraph
 from mmsub.slides.nuclei import WatershedDetector, measure_nuclei
 from mmsub.slides.overview import Overview
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import GraphSettings
-from mmsub.slides.tiatoolbox_models import BcssSegmenter, clean_up
-from mmsub.slides.tiles import resumed
+from mmsub.slides.tiles import Tiles, resumed
 from mmsub_simulation.synthetic.slides import write_slide
 
 
@@ -32,22 +31,27 @@ def tissue(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def weights(tmp_path_factory, tissue):
+def models():
+    return pytest.importorskip("mmsub.slides.tiatoolbox_models", reason="needs tiatoolbox")
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory, tissue, models):
     folder = tmp_path_factory.mktemp("weights")
     seed_weights("hovernet", folder, tissue[:256, :256])
     # In the form that tiatoolbox publishes, converted with the command that the error gives.
     unet = seed_weights("bcss", tmp_path_factory.mktemp("unused"), tissue[:256, :256])
     torch.save(unet.state_dict(), folder / "fcn_resnet50_unet-bcss.pth")
     with pytest.raises(MmsubError, match="is a pickle") as refusal:
-        BcssSegmenter(folder, "cpu")
+        models.BcssSegmenter(folder, "cpu")
     _, *conversion = shlex.split(str(refusal.value).splitlines()[-1])
-    subprocess.run([sys.executable, *conversion], check=True)
+    assert CliRunner().invoke(build_app(), conversion).exit_code == 0
     return folder
 
 
 @pytest.fixture
-def float32(monkeypatch):
-    monkeypatch.setattr(tiatoolbox_models, "quickest_type", lambda device: torch.float32)
+def float32(monkeypatch, models):
+    monkeypatch.setattr(models, "quickest_type", lambda device: torch.float32)
 
 
 def graph_of(path, folder, graphing):
@@ -80,14 +84,14 @@ def test_detection_f1():
 
 def test_tiles_neither_lose_nor_repeat_nuclei(tmp_path, slide):
     rgb = tifffile.imread(slide[0])
-    whole = WatershedDetector()(rgb, np.ones(rgb.shape[:2], bool))
+    whole = WatershedDetector().nuclei(np.ones(rgb.shape[:2], bool), rgb)
     graphing = Graphing(GraphSettings(), None, "cpu")
     graphing.detector.core = 256
     counted = graph_of(slide[0], tmp_path, graphing).patch_features[:, :3].sum()
     assert counted == pytest.approx(len(whole), rel=0.01)
 
 
-def test_hovernet_gives_the_engines_outputs(tissue, weights, float32):
+def test_hovernet_gives_tiatoolboxs_outputs(tissue, weights):
     compared = compare_hovernet(tissue[300:, 300:], weights, windows=1)
     assert compared["offset_error"] < 1e-3
     assert min(compared["nucleus_pixels_agree"], compared["types_agree"]) > 0.999
@@ -95,11 +99,11 @@ def test_hovernet_gives_the_engines_outputs(tissue, weights, float32):
     assert compared["nuclei_f1"] == 1
 
 
-def test_bcss_gives_the_engines_outputs(tissue, weights, float32):
+def test_bcss_gives_the_engines_outputs(tissue, weights, float32, models):
     from tiatoolbox.models.engine.semantic_segmentor import SemanticSegmentor
 
     rgb = tissue[:256, 256:512]
-    engine = SemanticSegmentor(tiatoolbox_models.trained_network("bcss", weights), verbose=False)
+    engine = SemanticSegmentor(models.trained_network("bcss", weights), verbose=False)
     expected = engine.run(
         rgb[None],
         patch_mode=True,
@@ -107,16 +111,16 @@ def test_bcss_gives_the_engines_outputs(tissue, weights, float32):
         patch_input_shape=(256, 256),
         input_resolutions=[{"units": "baseline", "resolution": 1.0}],
     )["probabilities"][0]
-    found = BcssSegmenter(weights, "cpu").probabilities(rgb)[:, 64:-64, 64:-64]
+    found = models.BcssSegmenter(weights, "cpu").probabilities(rgb)[:, 64:-64, 64:-64]
     assert found.std(axis=(1, 2)).min() > 0.005
     np.testing.assert_allclose(found.transpose(1, 2, 0), expected, atol=1e-3)
 
 
-def test_the_clean_up_is_the_papers():
+def test_the_clean_up_is_the_papers(models):
     mask = np.zeros((500, 500), bool)
     mask[:99, :100] = mask[200:, 200:] = True
     mask[250:281, 250:282] = mask[350:385, 350:385] = mask[440, 200:400] = False
-    cleaned = clean_up(mask)
+    cleaned = models.clean_up(mask)
     assert not cleaned[:150].any()
     assert cleaned[265, 265] and cleaned[440, 300] and not cleaned[365, 365]
 
@@ -134,10 +138,29 @@ def test_both_networks_turn_a_slide_into_a_graph(tmp_path, tissue, weights, monk
     assert graph.patch_features[:, :5].sum() > 0
 
 
-def test_damaged_weights_are_refused(tmp_path):
+def test_damaged_weights_are_refused(tmp_path, models):
     (tmp_path / "fcn_resnet50_unet-bcss.safetensors").write_bytes(b"cut off")
     with pytest.raises(MmsubError, match="does not hold just"):
-        BcssSegmenter(tmp_path, "cpu")
+        models.BcssSegmenter(tmp_path, "cpu")
+
+
+def test_a_tile_is_finished_while_the_network_sees_the_next(tmp_path, slide):
+    seen, second_is_seen = [], threading.Event()
+
+    def network(corner, rgb):
+        seen.append(corner)
+        if len(seen) == 2:
+            second_is_seen.set()
+        return corner
+
+    def finish(corner, rgb, output):
+        assert second_is_seen.wait(30)
+        return output
+
+    with Slide(slide[0]) as opened:
+        tiles = Tiles(Overview(opened, GraphSettings()), WatershedDetector())
+        results = list(tiles.run(finish, tmp_path, 1, network))
+    np.testing.assert_array_equal(results, [(corner, corner) for corner in seen])
 
 
 def test_work_resumes_after_a_half_written_tile(tmp_path):

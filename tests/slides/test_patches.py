@@ -7,10 +7,12 @@ from scipy import ndimage
 
 from benchmarks._slides import write_large_slide
 from mmsub._util.errors import MmsubError
-from mmsub.slides.encoding import choose_patches, richest_first, tissue_share
+from mmsub.slides.encoding import TextureEncoder, choose_patches, richest_first, tissue_share
 from mmsub.slides.overview import Overview
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import PatchSettings
+from mmsub.study import load_study
+from tests.slides.scanner_files import write_tiff
 
 SMALL = PatchSettings(patch_microns=64)
 
@@ -100,3 +102,17 @@ def test_real_tissue_is_not_ink(shared_data):
     with openslide.OpenSlide(shared_data / "slides" / "tcga-cr-7395-01a-01-ts1.svs") as section:
         rgb = np.asarray(section.read_region((1000, 1200), 0, (1024, 1024)).convert("RGB"))
     assert tissue_share(rgb, 20) > 0.95
+
+
+def test_all_tissue_can_be_encoded(folder, tissue, study, prepare, read, monkeypatch):
+    monkeypatch.setattr("mmsub.slides.encoding._VALUES_PER_CHUNK", 24 * 7)
+    rgb = np.tile(tissue, (4, 5, 1))
+    write_tiff(folder / "P1.tif", np.pad(rgb, ((0, 256), (0, 0), (0, 0)), constant_values=243))
+    every = load_study(study, {"modalities.image.patches_per_patient": "all"})
+    row = prepare(every).loc["P1.tif"]
+    assert len({*map(tuple, row.coords)}) == 80
+    patches = [rgb[y : y + 128, x : x + 128].copy() for x, y in row.coords]
+    np.testing.assert_array_equal(row.features, TextureEncoder()(patches))
+    inputs = read({"image": {"cache": folder.parent / "cache"}}, every).inputs["image"]
+    assert len(inputs.details[0]) == 80
+    assert PatchSettings(patches_per_patient=20_000).patches_per_patient == 20_000

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -119,7 +118,7 @@ def test_a_patient_has_50_patches_over_all_slides(batch, read):
     bag = inputs.details[row]
     assert bag.counts == (25, 25)
     np.testing.assert_allclose(inputs.features[row], bag.features().mean(axis=0), rtol=1e-5)
-    pixels = bag.pixels(SimpleNamespace(resize=128, crop=128), np.array([40, 3]))
+    pixels = bag.pixels(TextureEncoder(), np.array([40, 3]))
     np.testing.assert_array_equal(TextureEncoder()(pixels), bag.features()[[40, 3]])
 
 

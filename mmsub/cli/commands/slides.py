@@ -1,5 +1,6 @@
 """`mmsub slides`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,6 +28,7 @@ def slides(
 ) -> None:
     """Turn slide files into cached patch features and graphs."""
     from mmsub.slides.prepare import prepare_slides
+    from mmsub.slides.thumbnails import PAGE
 
     overrides = parse_overrides(assignments)
     table = prepare_slides(
@@ -38,7 +40,9 @@ def slides(
         failed = rows[rows.status == "failed"]
         for row in failed.head(_FAILURES_SHOWN).itertuples():
             typer.echo(f"  {row.slide}: {row.detail}")
-        typer.echo(f"  Every slide's result is in {rows.report.iloc[0]}")
+        report = Path(rows.report.iloc[0])
+        typer.echo(f"  Every file's result is in {report}")
+        typer.echo(f"  Look through the thumbnails in {report.with_name(PAGE)}")
     usable = table.status.isin(("prepared", "cached")).groupby(table.modality).any()
     if not usable.all():
         raise MmsubError(f"No slide is usable for {usable.idxmin()}. See the reasons above.")

@@ -1,5 +1,6 @@
 """The image encoder, fine-tuned across sites together with the paper's head."""
 
+import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,7 +24,7 @@ from mmsub.learning.training import Training
 from mmsub.models.backbone.pretrained import (
     EncoderBlueprint,
     agree_on_encoder,
-    own_blueprint,
+    own_config,
     patch_settings,
 )
 from mmsub.models.patches import Patches
@@ -33,7 +34,8 @@ from mmsub.slides.settings import require_slides_extra as require_slides_extra
 from mmsub.slides.threads import ahead
 from mmsub.study import Study
 
-_READING_THREADS = 4
+# The key under which model folders store the encoder config.
+_CONFIG = "blueprint"
 
 
 class Backbone(Patches):
@@ -56,16 +58,16 @@ class Backbone(Patches):
 
     def set_up(self, modality: str, training: Training) -> Steps[ArrayBundle]:
         patch_settings(training.study, modality)
-        blueprint = yield from agree_on_encoder(modality)
+        config = yield from agree_on_encoder(modality)
         scaling = yield from super().set_up(modality, training)
-        return ArrayBundle(scaling.arrays, {"blueprint": blueprint})
+        return ArrayBundle(scaling.arrays, {_CONFIG: config})
 
     def questions(self) -> Kinds:
         return (*super().questions(), EncoderBlueprint)
 
     def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
-        own = own_blueprint(terms.site, modality)
-        return super().setup_specs(setup, modality, terms)[0], {"blueprint": own}
+        own = own_config(terms.site, modality)
+        return super().setup_specs(setup, modality, terms)[0], {_CONFIG: own}
 
     def build(self, setup: ArrayBundle, inputs: Inputs, study: Study, *, starting: bool) -> Module:
         import torch
@@ -75,7 +77,7 @@ class Backbone(Patches):
         from mmsub.slides.inference import placed
 
         head: Any = super().build(setup, inputs, study, starting=starting)
-        encoder = RebuiltBackbone(setup.meta["blueprint"])
+        encoder = RebuiltBackbone(setup.meta[_CONFIG])
         if starting:
             settings = patch_settings(study, setup.meta["modality"])
             pretrained = backbone.Backbone(settings, inputs.weights)
@@ -98,7 +100,9 @@ class Backbone(Patches):
         # OpenCV breaks if one thread looks for it while another is importing it.
         import mmsub.slides.reader  # noqa: F401
 
-        sides = SimpleNamespace(**{key: setup.meta["blueprint"][key] for key in ("resize", "crop")})
+        shape = SimpleNamespace({"interpolation": "bilinear"} | setup.meta[_CONFIG])
+
+        threads = os.process_cpu_count() or 1
 
         def patches_of(bag: Any) -> Integers:
             if learning and len(bag) > self.max_patches:
@@ -108,7 +112,7 @@ class Backbone(Patches):
         def batch(rows: Integers) -> Batch:
             # Drawn here, because on the threads their order would decide who gets which.
             wanted = [(inputs.details[row], patches_of(inputs.details[row])) for row in rows]
-            bags = list(ahead(lambda own: own[0].pixels(sides, own[1]), wanted, _READING_THREADS))
+            bags = list(ahead(lambda own: own[0].pixels(shape, own[1]), wanted, threads))
             return np.concatenate(bags), np.array([len(pixels) for pixels in bags])
 
         return batch

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -17,12 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.models._bags.module import PatchHead
-from mmsub.networks.torch.weights import batch_norms
-from mmsub.slides.backbone import Backbone
-from mmsub.slides.settings import PatchSettings
+from mmsub.networks.torch.weights import travelling
+from mmsub.slides.backbone import Backbone, timm_network, timm_options
+from mmsub.slides.settings import MAX_ENCODER_PIXELS, PatchSettings
 from mmsub.slides.weights import encoder_folder
 
-_MAX_SIDE = 2048
+_DEFAULTS = {"interpolation": "bilinear", "pooling": "pooler"}
 # Some other architectures of transformers download a part of themselves when they are built.
 _TRANSFORMERS = (
     *("beit", "clip_vision_model", "convnext", "convnextv2", "deit", "dinov2"),
@@ -33,59 +32,59 @@ _PATCHES_AT_ONCE = {"cpu": 8, "cuda": 32}
 
 
 class RebuiltBackbone(Backbone):
-    """With random weights. A blueprint may come from anyone, so it cannot name files or code."""
+    """With random weights. The config may come from anyone, so it cannot name files or code."""
 
-    def __init__(self, blueprint: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any]) -> None:
         nn.Module.__init__(self)
         try:
             build = {"timm": _timm_network, "transformers": _transformers_network}
-            self.network = build[blueprint["library"]](blueprint, _plain(blueprint["options"]))
-            self.resize, self.crop = blueprint["resize"], blueprint["crop"]
-            if not 0 < self.crop <= self.resize <= _MAX_SIDE:
-                raise ValueError(f"its patches must be at most {_MAX_SIDE} pixels wide")
+            self.network = build[config["library"]](config, _plain(config["options"]))
+            self.resize, self.crop = config["resize"], config["crop"]
+            recipe: dict[str, Any] = {**_DEFAULTS, **config}
+            self.interpolation, self.pooling = recipe["interpolation"], recipe["pooling"]
+            if not 0 < self.crop <= self.resize <= MAX_ENCODER_PIXELS:
+                raise ValueError(f"its patches must be at most {MAX_ENCODER_PIXELS} pixels wide")
         except (ImportError, ValueError, TypeError, KeyError, RuntimeError) as error:
             raise MmsubError(
                 f"Cannot build the fine-tuned encoder: {str(error)[:300]}. Install the versions of "
                 "timm and transformers that trained it."
             ) from None
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(blueprint[name]), persistent=False)
+            self.register_buffer(name, torch.tensor(config[name]), persistent=False)
         # The trainer ships just the weights that require gradients.
         self.requires_grad_(True)
 
 
 def encoder_config(settings: PatchSettings, weights: Path | None) -> dict[str, Any]:
-    """Checks that the blueprint and the weights that ship give the same encoder again."""
+    """Checks that the config and the weights that ship give the same encoder again."""
     original = Backbone(settings, weights).eval()
     network: Any = original.network
-    blueprint = {"resize": original.resize, "crop": original.crop}
-    blueprint |= {"mean": original.mean.tolist(), "std": original.std.tolist()}
-    config = json.loads((encoder_folder(settings.encoder, weights) / "config.json").read_bytes())
-    if "architecture" in config:
-        options = {**config.get("model_args", {}), **settings.encoder_options}
-        blueprint |= {"library": "timm", "architecture": config["architecture"]}
-        blueprint["fixed_size"] = bool(network.pretrained_cfg.get("fixed_input_size"))
+    config: dict[str, Any] = {"resize": original.resize, "crop": original.crop}
+    config |= {"mean": original.mean.tolist(), "std": original.std.tolist()}
+    # Left out at their defaults, which are what a config without them means.
+    recipe = {"interpolation": original.interpolation, "pooling": original.pooling}
+    config |= dict(recipe.items() - _DEFAULTS.items())
+    published = json.loads((encoder_folder(settings.encoder, weights) / "config.json").read_bytes())
+    if "architecture" in published:
+        options = timm_options(published, settings)
+        config |= {"library": "timm", "architecture": published["architecture"]}
+        config["fixed_size"] = bool(network.pretrained_cfg.get("fixed_input_size"))
     else:
         options = network.config.to_dict()
-        blueprint |= {"library": "transformers", "architecture": options.pop("model_type")}
-        blueprint["pooler"] = getattr(network, "pooler", True) is not None
-    blueprint = json.loads(json.dumps(blueprint | {"options": _plain(options)}))
-    if not _can_stand_in(RebuiltBackbone(blueprint).eval(), original):
+        config |= {"library": "transformers", "architecture": options.pop("model_type")}
+        config["pooler"] = getattr(network, "pooler", True) is not None
+    config = json.loads(json.dumps(config | {"options": _plain(options)}))
+    if not _can_stand_in(RebuiltBackbone(config).eval(), original):
         raise MmsubError(
             f"The encoder {settings.encoder!r} cannot be rebuilt from its settings and weights "
             "alone, so it cannot be fine-tuned. Use another encoder, or the patches model."
         )
-    return blueprint
+    return config
 
 
 @torch.no_grad()
 def _can_stand_in(rebuilt: Backbone, original: Backbone) -> bool:
-    def shipped(backbone: Backbone) -> list[Any]:
-        norms = batch_norms(backbone.requires_grad_(True), frozen=False)
-        statistics = [t for norm in norms for t in (norm.running_mean, norm.running_var)]
-        return [*backbone.parameters(), *(t for t in statistics if t is not None)]
-
-    ours, theirs = shipped(rebuilt), shipped(original)
+    ours, theirs = travelling(rebuilt), travelling(original.requires_grad_(True))
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
         return False
     for target, source in zip(ours, theirs, strict=True):
@@ -109,28 +108,23 @@ def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in options.items() if is_plain(v) and not k.startswith(loading)}
 
 
-def _timm_network(blueprint: Mapping[str, Any], options: dict[str, Any]) -> nn.Module:
-    for key, name in options.items():
-        if key.endswith("_layer") and isinstance(name, str) and name[:1].isupper():
-            options[key] = getattr(timm.layers, name, None) or getattr(nn, name, name)
-    size = (3, blueprint["crop"], blueprint["crop"])
-    defaults = {"input_size": size, "fixed_input_size": blueprint["fixed_size"]}
-    # Unlike create_model, this takes only the name of one of timm's own architectures.
-    build = timm.models.model_entrypoint(blueprint["architecture"])
-    return build(pretrained=False, pretrained_cfg=defaults, **options | {"num_classes": 0})
+def _timm_network(config: Mapping[str, Any], options: dict[str, Any]) -> nn.Module:
+    size = (3, config["crop"], config["crop"])
+    defaults = {"input_size": size, "fixed_input_size": config["fixed_size"]}
+    return timm_network(config["architecture"], options, defaults)
 
 
-def _transformers_network(blueprint: Mapping[str, Any], options: dict[str, Any]) -> nn.Module:
+def _transformers_network(config: Mapping[str, Any], options: dict[str, Any]) -> nn.Module:
     from transformers import AutoConfig, AutoModel
 
-    if blueprint["architecture"] not in _TRANSFORMERS:
+    if config["architecture"] not in _TRANSFORMERS:
         raise MmsubError(
             "This transformers encoder cannot be fine-tuned. Use a timm encoder, or one of these "
             f"architectures: {', '.join(_TRANSFORMERS)}."
         )
-    config = AutoConfig.for_model(blueprint["architecture"], **options)
-    network = AutoModel.from_config(config, trust_remote_code=False, dtype=torch.float32)
-    if not blueprint["pooler"]:
+    built = AutoConfig.for_model(config["architecture"], **options)
+    network = AutoModel.from_config(built, trust_remote_code=False, dtype=torch.float32)
+    if not config["pooler"]:
         network.pooler = None
     return getattr(network, "vision_model", network)
 

@@ -12,7 +12,8 @@ from mmsub._util.errors import MmsubError
 from mmsub.federation.question import Question, Scope, Steps, ask
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
-from mmsub.slides.settings import TEXTURE_ENCODER, PatchSettings
+from mmsub.slides.encoders import TEXTURE_ENCODER
+from mmsub.slides.settings import PatchSettings
 from mmsub.study import Study
 
 _CONFIG_BYTES = 8192
@@ -65,11 +66,11 @@ class EncoderBlueprint(Question):
         return _config_bytes(settings.model_dump_json(), inputs.weights, digest)
 
 
-def own_blueprint(site: Site, modality: str) -> dict[str, Any]:
+def own_config(site: Site, modality: str) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         return json.loads(EncoderBlueprint(modality=modality).answer(site)["bytes"].tobytes())
 
-    return site.cached(("blueprint", modality), read)
+    return site.cached(("config", modality), read)
 
 
 @cache
@@ -77,8 +78,8 @@ def _config_bytes(settings: str, folder: Path | None, digest: str) -> bytes:
     """Drawn once for all simulated sites and folds. `digest` is there to key the cache."""
     from mmsub.models.backbone.module import encoder_config
 
-    blueprint = encoder_config(PatchSettings.model_validate_json(settings), folder)
-    content = json.dumps(blueprint, sort_keys=True).encode()
+    config = encoder_config(PatchSettings.model_validate_json(settings), folder)
+    content = json.dumps(config, sort_keys=True).encode()
     if len(content) > _CONFIG_BYTES:
         raise MmsubError(
             f"The encoder's settings are over {_CONFIG_BYTES:,} bytes. Use another encoder."

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import Field
 
 from mmsub._util.arrays import Array, Arrays, Shapes
 from mmsub._util.errors import MmsubError
+from mmsub._util.hub import REPOSITORY, download
 from mmsub.federation.question import Question, Scope, Steps, ask
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
@@ -22,7 +22,6 @@ _ARCHITECTURES = ("bert", "roberta", "xlm-roberta")
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _MAX_DESCRIPTION_BYTES = 32 << 20
 _DIGEST_BYTES = 32
-_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def check_architecture(config: Mapping[str, Any]) -> None:
@@ -47,25 +46,14 @@ def pretrained_folder(name: str, folder: Path | None) -> Path:
 
 
 def _from_hub(name: str) -> Path:
-    """The Hub is contacted only once."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    remedy = "For a copy of your own, name its folder as weights in the data file."
-    if not _REPOSITORY.fullmatch(name):
-        raise MmsubError(f"pretrained: {name!r} is no repository of the Hugging Face Hub. {remedy}")
-    try:
-        cached = [try_to_load_from_cache(name, file) for file in _FILES]
-        if not all(isinstance(path, str) for path in cached):
-            check_architecture(json.loads(Path(hf_hub_download(name, _FILES[0])).read_bytes()))
-            cached = [hf_hub_download(name, file) for file in _FILES]
-    except MmsubError:
-        raise
-    except Exception as error:
+    """The architecture is checked before its weights are fetched."""
+    if not REPOSITORY.fullmatch(name):
         raise MmsubError(
-            f"The {', '.join(_FILES)} of {name} cannot be downloaded from the Hugging Face Hub "
-            f"({type(error).__name__}). Check the name and the network. {remedy}"
-        ) from None
-    return Path(str(cached[0])).parent
+            f"pretrained: {name!r} is no repository of the Hugging Face Hub. For a copy of your "
+            "own, name its folder as weights in the data file."
+        )
+    check_architecture(json.loads((download(name, _FILES[:1]) / _FILES[0]).read_bytes()))
+    return download(name, _FILES)
 
 
 def own_description(site: Site, modality: str) -> bytes:

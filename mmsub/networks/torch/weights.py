@@ -36,14 +36,14 @@ def batch_norms(module: nn.Module, *, frozen: bool) -> list[_BatchNorm]:
     ]
 
 
-def _travelling(module: nn.Module) -> list[Tensor]:
+def travelling(module: nn.Module) -> list[Tensor]:
     layers = batch_norms(module, frozen=False)
     statistics = [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var)]
     return [*trainable(module), *(buffer for buffer in statistics if buffer is not None)]
 
 
 def flatten(module: nn.Module) -> Floats:
-    return torch.cat([tensor.detach().cpu().reshape(-1) for tensor in _travelling(module)]).numpy()
+    return torch.cat([tensor.detach().cpu().reshape(-1) for tensor in travelling(module)]).numpy()
 
 
 def restore(examples: Examples, chunks: Sequence[Floats]) -> nn.Module:
@@ -53,7 +53,7 @@ def restore(examples: Examples, chunks: Sequence[Floats]) -> nn.Module:
         module = examples.network.build(examples.setup, examples.inputs, study, starting=not chunks)
     if not chunks:
         return module
-    tensors = _travelling(module)
+    tensors = travelling(module)
     edges = np.cumsum([0, *map(len, chunks)])
     if edges[-1] != sum(tensor.numel() for tensor in tensors):
         raise MmsubError(
