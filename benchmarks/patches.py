@@ -1,30 +1,38 @@
-"""Choosing and encoding a large slide's 50 richest patches, against reading every patch."""
+"""From a large slide to the features of its 50 richest patches, against tiatoolbox and LazySlide.
 
+Each peer finds the tissue with its own mask, and lays its grid of patches over it. Neither ranks
+patches, so each is then handed mmsub's choice for nothing, and encodes just those.
+"""
+
+import itertools
 import json
-import math
+import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import cv2
 import numpy as np
 import openslide
-import timm
 import torch
-from torchvision import transforms
 
+from benchmarks._encoder import plain_encoder
 from benchmarks._slides import parser_with_data, peak_megabytes, timed, write_large_slide
-from mmsub._util.arrays import Floats
-from mmsub.slides.encoding import PatchEncoding, choose_patches
+from mmsub._util.arrays import Array, Floats
+from mmsub._util.devices import quickest_type
+from mmsub.slides.encoding import PatchEncoding
 from mmsub.slides.feature_files import load_boxes, load_features
 from mmsub.slides.overview import Overview
+from mmsub.slides.quality import check_quality
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import PatchSettings
-from mmsub.slides.weights import PAPER_ENCODERS
+from mmsub.slides.weights import encoder_folder
 
-SIDE, TOP = 512, 50
+SIDE, BATCH = 512, 4
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
@@ -33,6 +41,10 @@ def run(arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("--area", type=float, default=1, help="in slides of 40,960 x 30,720")
     parser.add_argument("--tissue", type=float, default=0.5, help="the share that is not glass")
     parser.add_argument("--skin", action="store_true", help="tissue with few full patches")
+    parser.add_argument("--float32", action="store_true", help="even where bfloat16 is native")
+    parser.add_argument("--repeats", type=int, default=3, help="the quickest of these counts")
+    parser.add_argument("--lazyslide", type=Path, help="the Python of an environment with it")
+    parser.add_argument("--study", type=json.loads, default={}, help="--memory's keys, as JSON")
     parser.add_argument(
         "--memory",
         nargs="+",
@@ -46,77 +58,104 @@ def run(arguments: list[str]) -> dict[str, Any]:
         shape = {"area": options.area, "tissue": options.tissue, "breast": not options.skin}
         write_large_slide(path, options.data, **shape)
         if options.memory:
-            return {modality: _memory(Path(name), modality) for modality in options.memory}
-        return _compare(path, options.threads)
+            return {kind: _memory(Path(name), kind, options.study) for kind in options.memory}
+        return _compare(path, options)
 
 
-def _compare(path: Path, threads: int) -> dict[str, Any]:
-    """Loading the network is left out on both sides: it happens once for all slides."""
+def _compare(path: Path, options: Any) -> dict[str, Any]:
+    """Imports and loading the network are left out on all sides: they happen only once."""
+    threads, settings, output = options.threads, PatchSettings(), path.with_suffix(".h5")
     torch.set_num_threads(threads)
-    cv2.setNumThreads(0)
-    settings, output = PatchSettings(), path.with_suffix(".h5")
-    encoding = PatchEncoding(settings, None, "cpu")
-    network = timm.create_model(
-        f"hf-hub:{PAPER_ENCODERS['inception_v3']}", pretrained=True, num_classes=0
-    ).eval()
+    dtype = torch.float32 if options.float32 else quickest_type(torch.device("cpu"))
+    with mock.patch("mmsub.slides.backbone.quickest_type", return_value=dtype):
+        encoding = PatchEncoding(settings, None, "cpu")
+    weights = encoder_folder(settings.encoder) / "model.safetensors"
+    encoder = str(weights), str(dtype).removeprefix("torch.")
+    checking = []
 
-    def choose() -> Any:
+    def ours() -> Floats:
         with Slide(path) as slide:
-            return choose_patches(Overview(slide, settings, threads), TOP, threads)[0]
+            overview = Overview(slide, settings, threads)
+            checking.append(timed(lambda: (overview.find_glass(), check_quality(overview)))[1])
+            encoding.write(overview, output, digest="", threads=threads)
+        return load_features(output)
 
-    def choose_and_encode() -> None:
-        with Slide(path) as slide:
-            encoding.write(Overview(slide, settings, threads), output, digest="", threads=threads)
-
-    shares, peer_choosing = timed(lambda: _every_share(path, threads))
-    cells, choosing = timed(choose)
-    _, whole = timed(choose_and_encode)
-    expected, peer_encoding = timed(lambda: _plain_loop(path, network, load_boxes(output)))
-    cosines = torch.cosine_similarity(expected, torch.from_numpy(load_features(output)))
+    features, corners = ours(), load_boxes(output)[:, :2].astype(int)
+    with ExitStack() as stack:
+        runs = {
+            "mmsub": lambda: timed(ours),
+            "tiatoolbox": _tiatoolbox(path, corners, encoder, threads),
+        }
+        if options.lazyslide:
+            runs["LazySlide"] = _lazyslide(stack, path, corners, encoder, options)
+        rounds = [{name: run() for name, run in runs.items()} for _ in range(options.repeats)]
+    seconds = {name: min(results[name][1] for results in rounds) for name in runs}
+    peer = min(list(runs)[1:], key=seconds.__getitem__)
+    cosines = {
+        name: torch.cosine_similarity(torch.tensor(found), torch.tensor(features)).min().item()
+        for name, (found, _) in rounds[0].items()
+    }
     return {
-        "patches": shares.size,
-        "peer_seconds": round(peer_choosing, 2),
-        "seconds": round(choosing, 3),
-        "ratio": round(peer_choosing / choosing, 1),
-        "exact_top_share": round(np.sort(shares, axis=None)[-TOP:].mean(), 4),
-        "chosen_share": round(shares[tuple(cells.T)].mean(), 4),
-        "peer_seconds_to_features": round(peer_choosing + peer_encoding, 2),
-        "seconds_to_features": round(whole, 2),
-        "ratio_to_features": round((peer_choosing + peer_encoding) / whole, 1),
-        "ratio_of_encoding_alone": round(peer_encoding / (whole - choosing), 1),
-        "lowest_cosine": round(cosines.min().item(), 5),
-        "number_type": str(encoding.encoder.dtype),
+        "number_type": encoder[1],
+        "seconds": {name: round(value, 2) for name, value in seconds.items()},
+        "lowest_cosine": {name: round(cosines[name], 4) for name in list(runs)[1:]},
+        "quality_control_adds": round(min(checking) / (seconds["mmsub"] - min(checking)), 3),
+        **_reading(path, corners),
+        "peer": peer,
+        "ratio": round(seconds[peer] / seconds["mmsub"], 2),
     }
 
 
-def _every_share(path: Path, threads: int) -> Floats:
-    """The paper's test on every patch, read at full size."""
-    with openslide.OpenSlide(path) as slide, ThreadPoolExecutor(threads) as pool:
-        columns, rows = (math.ceil(length / SIDE) for length in slide.dimensions)
+def _tiatoolbox(
+    path: Path, corners: Array, encoder: tuple[str, str], threads: int
+) -> Callable[[], tuple[Floats, float]]:
+    """Its reader on threads, straight into the network, which spares it its engine's start-up."""
+    from tiatoolbox.tools.patchextraction import SlidingWindowPatchExtractor
+    from tiatoolbox.wsicore.wsireader import WSIReader
 
-        def share(cell: tuple[int, int]) -> float:
-            rgba = np.asarray(slide.read_region((cell[1] * SIDE, cell[0] * SIDE), 0, (SIDE, SIDE)))
-            small = cv2.resize(rgba, (128, 128), interpolation=cv2.INTER_AREA)[..., :3]
-            return (cv2.medianBlur(cv2.cvtColor(small, cv2.COLOR_RGB2HSV)[..., 1], 7) > 20).mean()
+    transform, encode = plain_encoder(*encoder)
 
-        return np.reshape(list(pool.map(share, np.ndindex(rows, columns))), (rows, columns))
+    def run() -> Floats:
+        reader = WSIReader.open(path, mpp=0.5, power=20)
+        SlidingWindowPatchExtractor(reader, SIDE, input_mask="otsu", min_mask_ratio=0.05)
+        with ThreadPoolExecutor(threads) as pool:
+            patches = pool.map(lambda at: transform(reader.read_rect(at, (SIDE, SIDE))), corners)
+            batches = itertools.batched(patches, BATCH, strict=False)
+            return torch.cat([encode(torch.stack(batch)) for batch in batches]).numpy()
 
-
-@torch.inference_mode()
-def _plain_loop(path: Path, network: Any, boxes: Floats) -> torch.Tensor:
-    steps = transforms.Resize(342), transforms.CenterCrop(299), transforms.ToTensor()
-    prepare = transforms.Compose([*steps, transforms.Normalize(0.5, 0.5)])
-    with openslide.OpenSlide(path) as slide:
-        patches = [
-            prepare(slide.read_region((x, y), 0, (SIDE, SIDE)).convert("RGB"))
-            for x, y in boxes[:, :2].astype(int).tolist()
-        ]
-    return torch.cat([network(batch) for batch in torch.stack(patches).split(8)])
+    return lambda: timed(run)
 
 
-def _memory(folder: Path, modality: str) -> dict[str, Any]:
+def _lazyslide(
+    stack: ExitStack, path: Path, corners: Array, encoder: tuple[str, str], options: Any
+) -> Callable[[], tuple[Floats, float]]:
+    np.save(path.with_name("corners.npy"), corners)
+    script = Path(__file__).with_name("_lazyslide.py")
+    command = [options.lazyslide, script, path, path.parent, str(options.threads)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+
+    def run() -> tuple[Floats, float]:
+        print(json.dumps(encoder), file=process.stdin, flush=True)
+        seconds = float(process.stdout.readline())
+        return np.load(path.with_name("features.npy")), seconds
+
+    return run
+
+
+def _reading(path: Path, corners: Array) -> dict[str, Any]:
+    """Milliseconds for one patch's pixels, on one thread."""
+    size = SIDE, SIDE
+    with Slide(path) as ours, openslide.OpenSlide(path) as theirs:
+        _, direct = timed(lambda: [ours.read(x, y, size, 1) for x, y in corners])
+        _, through = timed(lambda: [theirs.read_region(at, 0, size) for at in corners.tolist()])
+    each = {"mmsub": direct, "OpenSlide": through}
+    return {"ms_to_read": {name: round(1000 * s / len(corners), 1) for name, s in each.items()}}
+
+
+def _memory(folder: Path, modality: str, keys: dict[str, Any]) -> dict[str, Any]:
     study, data = folder / "study.yaml", folder / "data.yaml"
-    study.write_text(json.dumps({"classes": ["a", "b"], "modalities": {modality: {}}}))
+    study.write_text(json.dumps({"classes": ["a", "b"], "modalities": {modality: keys}}))
     data.write_text(json.dumps({"modalities": {modality: {"slides": "slides"}}}))
     command = [
         str(Path(sys.executable).with_name("mmsub")),
