@@ -9,14 +9,16 @@ Each patient gets three scores, which fall where an input means something else:
 A score that cannot tell, as with few features, is NaN. A reference holds the `directions`, and
 `floors`: for each score, one for a patient and one for most of a file. A private reference has only
 its noisy mean and scale, so it has fixed floors and no directions, and costs no privacy.
+Copy number has a fourth score, the *sign*: whether its gains and losses go the usual way.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from mmsub._util.arrays import Arrays, Floats, Mask, Shapes
+from mmsub._util.arrays import Arrays, Floats, Shapes
 from mmsub._util.errors import Problems
 from mmsub.data.cohort import Cohort
 from mmsub.federation.bundle import ArrayBundle
@@ -27,6 +29,7 @@ from mmsub.learning.scaling import scaling_specs, standardise
 from mmsub.learning.statistics import ModalityQuestion
 from mmsub.learning.training import Training
 from mmsub.study import Study
+from mmsub.study.plugins import Modality
 
 _SCORES = _SPREAD, _PROFILE, _STRUCTURE = range(3)
 _EDGES = np.geomspace(1 / 256, 4, 61)
@@ -38,9 +41,12 @@ _FLOOR = 0.3
 _MARGIN = 0.6
 _NO_FLOOR = -1e6
 # A noisy scale may be several times too large, and means little where the mean is this unsure.
-_PRIVATE_SPREAD, _MOST_ERROR = 0.1, 0.5
+_FIXED_SPREAD, _MOST_ERROR = 0.1, 0.5
 # The mean must make up this much of an input, and stand this many standard errors above chance.
 _LEAST_PROFILE, _LEAST_EVIDENCE = 0.3, 5
+_SIGN_FLOORS = (-0.3, -0.1)
+_INVERTED = "the changes run against those that the model was trained on"
+_INVERTED_CAUSE = "The likely cause is that gains and losses, or tumour and normal, are swapped."
 _FLAT = "the features vary far less than those that the model was trained on"
 _UNLIKE = "the features do not fit those that the model was trained on"
 
@@ -97,38 +103,52 @@ class ScreeningScores(ModalityQuestion):
 
 
 def with_floors(reference: ArrayBundle, modality: str, training: Training) -> Steps[ArrayBundle]:
-    """Without differential privacy, the floors lie well under nearly all training patients."""
-    study, patients = training.study, training.inventory.patients(modality)
-    floors = np.full((2, len(_SCORES)), _NO_FLOOR)
-    may_be_flat = study.modalities[modality].may_be_flat
-    if len(reference["kept"]) < _FEWEST_FEATURES:
+    """Floors that lie well under nearly all training patients. No private budget pays for them."""
+    width, patients = len(reference["kept"]), training.inventory.patients(modality)
+    if training.noise or width < _FEWEST_FEATURES:
         return reference
-    if training.noise:
-        if "mean_error" not in reference.meta:
-            return reference
-        if reference.meta["mean_error"] < _MOST_ERROR:
-            floors[:, _SPREAD] = _PRIVATE_SPREAD
-        if not may_be_flat:
-            floors[:, _PROFILE] = _FLOOR
-    else:
-        question = ScreeningScores(modality=modality, patients=patients, reference=reference)
-        histograms = (yield from ask(question))["histograms"]
-        width, count = len(reference["kept"]), 0
-        if "directions" in reference:
-            count = reference["directions"].shape[1]
-        for score, chance in zip(_SCORES, (0, 0, count / width), strict=True):
-            below = histograms[score].cumsum()
-            if 2 * below[-1] > patients:
-                bins = np.searchsorted(below, np.array([0.01, 0.05, 0.5]) * below[-1])
-                rare, low, usual = np.append(0, _EDGES)[bins]
-                if usual > 2 * chance and low > 0:
-                    floors[1, score] = min(chance + _FLOOR * (usual - chance), low)
-                    floors[0, score] = min(floors[1, score], _MARGIN * rare) or _NO_FLOOR
-        if count < _FEWEST_DIRECTIONS:
-            floors[0, _STRUCTURE] = _NO_FLOOR
-    if may_be_flat:
-        floors[0, [_SPREAD, _PROFILE]] = _NO_FLOOR
+    question = ScreeningScores(modality=modality, patients=patients, reference=reference)
+    histograms = (yield from ask(question))["histograms"]
+    count = reference["directions"].shape[1] if "directions" in reference else 0
+    floors = np.full((2, len(_SCORES)), _NO_FLOOR)
+    for score, chance in zip(_SCORES, (0, 0, count / width), strict=True):
+        below = histograms[score].cumsum()
+        bins = np.searchsorted(below, np.array([0.01, 0.05, 0.5]) * below[-1])
+        rare, low, usual = np.append(0, _EDGES)[bins]
+        if 2 * below[-1] > patients and usual > 2 * chance and low > 0:
+            floors[1, score] = min(chance + _FLOOR * (usual - chance), low)
+            floors[0, score] = min(floors[1, score], _MARGIN * rare) or _NO_FLOOR
+    if count < _FEWEST_DIRECTIONS:
+        floors[0, _STRUCTURE] = _NO_FLOOR
     return ArrayBundle({**reference.arrays, "floors": floors}, reference.meta)
+
+
+def _floors(reference: ArrayBundle, modality: Modality) -> Floats:
+    """For a patient and for a file, by the three scores and then the sign."""
+    floors = np.full((2, len(_SCORES)), _NO_FLOOR)
+    if "floors" in reference:
+        floors[:] = reference["floors"]
+    else:
+        if reference.meta.get("mean_error", 0) < _MOST_ERROR:
+            floors[:, _SPREAD] = _FIXED_SPREAD
+        if not modality.may_be_flat:
+            floors[:, _PROFILE] = _FLOOR
+    if modality.may_be_flat:
+        floors[0, [_SPREAD, _PROFILE]] = _NO_FLOOR
+    return np.column_stack([floors, _SIGN_FLOORS])
+
+
+def _signs(reference: ArrayBundle, features: Floats, modality: Modality) -> Floats:
+    """The cosine with the mean, over the features for which zero is no change."""
+    ranges, kept = modality.feature_ranges(), reference["kept"]
+    if modality.may_be_flat and ranges is not None:
+        signed = (ranges[:, 0] == -ranges[:, 1])[kept]
+        usual = (reference["mean"] / reference["scale"])[signed]
+        least = max(_LEAST_PROFILE, 2 * reference.meta.get("mean_error", 0))
+        if len(usual) >= _FEWEST_FEATURES and np.mean(usual**2) >= least**2:
+            own = np.nan_to_num(features[:, kept[signed]]) / reference["scale"][signed]
+            return own @ usual / np.linalg.norm(usual) / np.linalg.norm(own, axis=1).clip(1)
+    return np.full(len(features), np.nan)
 
 
 def screen(
@@ -141,26 +161,24 @@ def screen(
     problems, inputs = Problems(), dict(cohort.inputs)
     reasons = {patient: dict(own) for patient, own in cohort.reasons.items()}
     for name, reference in references.items():
-        if "floors" not in reference or not len(inputs.get(name, ())):
+        # Release 0.1.0 did not record how noisy a private mean is.
+        is_known = "floors" in reference or "mean_error" in reference.meta
+        if not len(inputs.get(name, ())) or not (is_known or study.privacy.epsilon is None):
             continue
-        found = scores(reference, inputs[name].features)
-        left_out, doubtful = found < reference["floors"][:, None]
-        flat = doubtful[:, _SPREAD]
-        counted = (doubtful if len(found) >= _FEWEST_PATIENTS else left_out).any(axis=1)
-        if refuse and 2 * counted.sum() > len(found):
-            problems.add(_refusal(study, name, counted, is_flat=flat[counted].mean() > 0.5))
-        for row in np.flatnonzero(left_out.any(axis=1)).tolist():
-            reasons.setdefault(inputs[name].patients[row], {})[name] = (
-                _FLAT if flat[row] else _UNLIKE
+        modality, own = study.modalities[name], inputs[name]
+        found = scores(reference, own.features), _signs(reference, own.features, modality)
+        left_out, doubtful = np.column_stack(found) < _floors(reference, modality)[:, None]
+        why = np.select([doubtful[:, -1], doubtful[:, _SPREAD]], [_INVERTED, _FLAT], _UNLIKE)
+        counted = (doubtful if len(own) >= _FEWEST_PATIENTS else left_out).any(axis=1)
+        if refuse and 2 * counted.sum() > len(own):
+            ((reason, _),) = Counter(why[counted].tolist()).most_common(1)
+            cause = _INVERTED_CAUSE if reason == _INVERTED else modality.misfit_cause
+            problems.add(
+                f"{name}: in {counted.sum():,} of {len(own):,} patients, {reason}. {cause} Prepare "
+                f"them as the study's sites did, or remove {name} from the data file."
             )
-        inputs[name] = inputs[name].take(np.flatnonzero(~left_out.any(axis=1)))
+        for row in np.flatnonzero(left_out.any(axis=1)).tolist():
+            reasons.setdefault(own.patients[row], {})[name] = str(why[row])
+        inputs[name] = own.take(np.flatnonzero(~left_out.any(axis=1)))
     problems.raise_if_any()
     return replace(cohort, inputs=inputs, reasons=reasons)
-
-
-def _refusal(study: Study, modality: str, counted: Mask, *, is_flat: bool) -> str:
-    return (
-        f"{modality}: in {counted.sum():,} of {len(counted):,} patients, "
-        f"{_FLAT if is_flat else _UNLIKE}. {study.modalities[modality].misfit_cause} Prepare "
-        f"them as the study's sites did, or remove {modality} from the data file."
-    )

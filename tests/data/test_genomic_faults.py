@@ -59,3 +59,11 @@ def test_it_is_refused_with_its_cause(model, shared_data, name):
 def test_the_remedy_gives_the_right_calls(model, shared_data, file, keys, classes):
     source = {"path": shared_data / "faults" / file, **keys}
     assert mmsub.predict(model, {"modalities": {"cnv": source}}).predicted.tolist() == classes
+
+
+def test_swapped_gains_and_losses_are_refused(model, shared_data):
+    calls = pd.read_csv(shared_data / "faults/cnv-focal-only/clean.tsv.gz", sep="\t", index_col=0)
+    with pytest.raises(mmsub.MmsubError, match="gains and losses, or tumour and normal"):
+        mmsub.predict(model, {"modalities": {"cnv": {"path": -calls}}})
+    quiet = mmsub.predict(model, {"modalities": {"cnv": {"path": calls[["P1"]] * 0}}})
+    assert quiet.modalities.tolist() == ["cnv"]

@@ -29,7 +29,7 @@ from mmsub.readers.rows import Sheet
 from mmsub.readers.spelling import heading_key, some
 
 MAX_CALLS = 1 << 30
-_CALL_HEADINGS = ("value", "call", "cna", "cnv", "alteration")
+_VALUE_HEADINGS = ("value", "call", "cna", "cnv", "alteration", "ratio", "copyratio", "foldchange")
 _MOST_NUMBERED_SAMPLES = 5000
 _ROWS_PER_GENE = 1.5
 _CALL = re.compile(r"-?\d([.,]\d*)?|NA|")
@@ -77,7 +77,7 @@ class GeneReader:
     def _value_column(self, sheet: Sheet) -> int | None:
         """Some callers write several: the scale says which is meant."""
         meant = {"absolute": COPIES_HEADINGS, "log2": LOG2_HEADINGS}.get(self.caller.scale, ())
-        return find_column(sheet, (*meant, *_CALL_HEADINGS, *COPIES_HEADINGS, *LOG2_HEADINGS))
+        return find_column(sheet, (*meant, *_VALUE_HEADINGS, *COPIES_HEADINGS, *LOG2_HEADINGS))
 
     def _long_columns(self, opened: SampleSheet) -> tuple[list[int], int]:
         """Those that name the gene, and that of the values."""
