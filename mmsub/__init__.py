@@ -18,7 +18,10 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from mmsub.drafting.cbioportal import fetch
     from mmsub.drafting.draft import init
+    from mmsub.estimator import SubtypeClassifier, read_features
     from mmsub.explanation.cohort import explain
+    from mmsub.explanation.patients import patient_pages
+    from mmsub.jobs.validate.local import validate
     from mmsub.slides.prepare import prepare_slides
     from mmsub.slides.weights import convert_weights
     from mmsub.study import Study, load_study
@@ -30,6 +33,7 @@ else:
         __name__,
         {
             "Study": "study",
+            "SubtypeClassifier": "estimator",
             "check": "trained.checking",
             "convert_weights": "slides.weights",
             "explain": "explanation",
@@ -37,14 +41,18 @@ else:
             "init": "drafting",
             "load_model": "trained.model_folder",
             "load_study": "study",
+            "patient_pages": "explanation.patients",
             "predict": "trained.prediction",
             "prepare_slides": "slides.prepare",
+            "read_features": "estimator",
+            "validate": "jobs.validate.local",
         },
     )
 
 __all__ = [
     "MmsubError",
     "Study",
+    "SubtypeClassifier",
     "__version__",
     "check",
     "convert_weights",
@@ -53,6 +61,9 @@ __all__ = [
     "init",
     "load_model",
     "load_study",
+    "patient_pages",
     "predict",
     "prepare_slides",
+    "read_features",
+    "validate",
 ]

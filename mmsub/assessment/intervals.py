@@ -50,13 +50,12 @@ def mean_of_shares(estimates: Sequence[Estimate], count: int) -> Estimate | None
     """
     if not estimates:
         return None
-    mean = float(np.mean([estimate.value for estimate in estimates]))
-    values, lows, highs = np.array([*estimates, *[(mean, 0, 1)] * (count - len(estimates))]).T
+    values, lows, highs = np.array(estimates).T
     below, above = (
-        float(np.linalg.norm(np.maximum(abs(values - ends), (highs - lows) / 2))) / count
-        for ends in (lows, highs)
+        np.linalg.norm(np.maximum(abs(values - ends), (highs - lows) / 2)) for ends in (lows, highs)
     )
-    return _share(mean, mean - below, mean + above)
+    highest = values.sum() + above + count - len(values)
+    return _share(values.mean(), (values.sum() - below) / count, highest / count)
 
 
 def auc_from_counts(positives: Floats, negatives: Floats) -> Floats:

@@ -15,8 +15,16 @@ from mmsub._util.progress import log
 from mmsub.data.cohort import Cohort
 from mmsub.data.data_file import DataLike
 from mmsub.data.loading import read_cohort
-from mmsub.explanation.features import TOP_COLUMNS, feature_tables, logit_columns, parts_table
-from mmsub.explanation.page import Explanation
+from mmsub.explanation.features import (
+    TOP_COLUMNS,
+    feature_tables,
+    fused_parts,
+    logit_columns,
+    parts_table,
+)
+from mmsub.explanation.page import PATIENTS, Explanation, write_explanation_pages
+from mmsub.explanation.patients import check_folder, sheets_of
+from mmsub.learning.outputs import Outputs
 from mmsub.readers.reading import PatientIds
 from mmsub.readers.spelling import some
 from mmsub.slides.settings import SlideSettings
@@ -48,7 +56,8 @@ def explain(
         raise MmsubError("top must be 1 or more.")
     folder = None if out is None else Path(out)
     if folder:
-        names = [*(f"{name}.csv" for name in _TABLES), _HEAT_MAPS, _PAGE]
+        names = [*(f"{name}.csv" for name in _TABLES), _HEAT_MAPS, _PAGE, PATIENTS]
+        check_folder(folder / PATIENTS)
         check_outputs((folder / name for name in names), overwrite=overwrite)
     if not isinstance(model, FusedModel):
         model = load_model(model)
@@ -56,25 +65,25 @@ def explain(
     if patients is not None:
         cohort = _only(cohort, [patients] if isinstance(patients, str) else patients)
 
+    outputs = model.outputs(cohort)
     with replacing(folder / _HEAT_MAPS) if folder else nullcontext() as heat_maps:
         if heat_maps:
             heat_maps.mkdir()
-        explanation = _explain(model, cohort, top, heat_maps)
+        explanation = _explain(model, cohort, outputs, top, heat_maps)
     if folder:
-        from mmsub.explanation.page import write_explanation_page
-
         for name in _TABLES:
             write_csv(folder / f"{name}.csv", getattr(explanation, name))
-        write_explanation_page(
-            folder / _PAGE, explanation, model.study.classes, folder / _HEAT_MAPS
-        )
+        parts = fused_parts(model, outputs)
+        sheets = sheets_of(model, cohort, outputs, explanation.predictions, parts)
+        write_explanation_pages(folder / _PAGE, explanation, model, sheets, folder / _HEAT_MAPS)
     return explanation
 
 
-def _explain(model: FusedModel, cohort: Cohort, top: int, heat_maps: Path | None) -> Explanation:
-    outputs = model.outputs(cohort)
+def _explain(
+    model: FusedModel, cohort: Cohort, outputs: Outputs, top: int, heat_maps: Path | None
+) -> Explanation:
     predictions = prediction_table(model, cohort, outputs)
-    ids, calls = predictions.patient_id.to_numpy(), model.logits(outputs).argmax(axis=1)
+    ids, calls = predictions.patient_id.to_numpy(), model.probabilities(outputs).argmax(axis=1)
     attributions, top_features = [], []
     regions: list[dict[str, Any]] = []
     for name in model.modalities:
@@ -98,7 +107,9 @@ def _explain(model: FusedModel, cohort: Cohort, top: int, heat_maps: Path | None
     return Explanation(
         predictions,
         parts_table(model, outputs, predictions.patient_id),
-        _joined(attributions, ["patient_id", "modality", "feature", *logit_columns(model)]),
+        _joined(
+            attributions, ["patient_id", "modality", "feature", *logit_columns(model), "value"]
+        ),
         _joined(top_features, TOP_COLUMNS),
         pd.DataFrame(regions, columns=None if regions else _REGION_COLUMNS),
     )

@@ -1,6 +1,7 @@
 """What each modality and each feature adds to a patient's logits."""
 
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,16 @@ from mmsub.federation.bundle import ArrayBundle
 from mmsub.fusion.weighted_logits import WeightedLogits
 from mmsub.inputs import Inputs
 from mmsub.learning.outputs import Outputs
+from mmsub.modalities.cnv.genes import UNMEASURED
 from mmsub.models.linear import Linear
 from mmsub.trained.model_folder import FusedModel
 
 _STEPS = (32, 128, 512)
 _TOLERANCE_IN_LOGITS = 0.01
 _VALUES_AT_ONCE = 1 << 22
-BIAS = "(bias)"
+BIAS, MISSING = "(bias)", "missing"
 BASELINE, REST = "(baseline)", "(all other features)"
-TOP_COLUMNS = ["modality", "class", "feature", "mean_attribution", "patients"]
+TOP_COLUMNS = ["modality", "class", "feature", "mean_attribution", "patients", "typical_value"]
 # Each of 20,000 genes has an attribution, so only this many patients' are in memory at a time.
 _PATIENTS_PER_BLOCK = 128
 
@@ -92,14 +94,22 @@ def _integrated(module: Any, scores: Any, names: list[str]) -> Attributions:
     return Attributions(names, values, baseline)
 
 
-def parts_table(model: FusedModel, outputs: Outputs, ids: pd.Series) -> pd.DataFrame:
-    """A patient's rows add up to logits whose softmax is the predicted probabilities."""
-    fusion = model.study.fusion
+def fused_parts(model: FusedModel, outputs: Outputs) -> Floats:
+    """Patients by modalities, and then the bias, by classes. They add up to calibrated logits."""
+    fusion, calibration = model.study.fusion, model.calibration
     if isinstance(fusion, WeightedLogits):
         parts = fusion.parts(model.fusion, outputs)
     else:
         parts = _shapley_values(model, outputs)
-    parts = parts * model.calibration.factors(outputs.combinations)[:, None, None]
+    parts = parts * calibration.factors(outputs.combinations)[:, None, None]
+    if calibration.offsets is not None:
+        parts[:, -1] += calibration.offsets
+    return parts
+
+
+def parts_table(model: FusedModel, outputs: Outputs, ids: pd.Series) -> pd.DataFrame:
+    """A patient's rows add up to logits whose softmax is the predicted probabilities."""
+    parts = fused_parts(model, outputs)
     rows, columns = np.nonzero(np.column_stack([outputs.present, outputs.present.any(axis=1)]))
     return pd.DataFrame(
         {
@@ -144,25 +154,60 @@ def feature_tables(
     with progress(f"Explaining {modality}", len(inputs)) as advance:
         for start in range(0, len(inputs), _PATIENTS_PER_BLOCK):
             rows = np.arange(start, min(start + _PATIENTS_PER_BLOCK, len(inputs)))
-            found = attribute(model, modality, inputs.take(rows))
+            block = inputs.take(rows)
+            found = attribute(model, modality, block)
             if found is None:
                 return None
-            table = _largest(model, found, ids[rows], top)
+            table = _largest(
+                model, found, _values(model, modality, block, found.names), ids[rows], top
+            )
             table.insert(1, "modality", modality)
             tables.append(table)
             sums += np.einsum("nfc,nc->cf", found.values, np.eye(len(classes))[calls[rows]])
             advance(len(rows))
     assert found is not None
-    means = [
-        (modality, name, found.names[column], summed[column] / patients, patients)
-        for name, summed, patients in zip(classes, np.array(sums), np.bincount(calls), strict=False)
-        if patients
-        for column in np.argsort(-summed, kind="stable")[:top]
-    ]
+    means = []
+    for call in np.unique(calls):
+        own, summed = inputs.take(np.flatnonzero(calls == call)), np.array(sums)[call]
+        order = np.argsort(-summed, kind="stable")[:top]
+        names = [found.names[column] for column in order]
+        typical = map(_typical, _values(model, modality, own, names).T)
+        means += [
+            (modality, classes[call], name, total / len(own), len(own), value)
+            for name, total, value in zip(names, summed[order], typical, strict=True)
+        ]
     return pd.concat(tables), pd.DataFrame(means, columns=TOP_COLUMNS)
 
 
-def _largest(model: FusedModel, found: Attributions, ids: Array, top: int) -> pd.DataFrame:
+def _values(model: FusedModel, modality: str, inputs: Inputs, names: list[str]) -> Array:
+    """Patients by `names`: a category, or a number that is NaN where the value is missing."""
+    section: Any = model.study.modalities[modality]
+    if hasattr(section, "field_columns"):
+        return np.array(
+            [[own.get(name, np.nan) for name in names] for own in inputs.details], object
+        )
+    if "genes" in model.modalities[modality]:
+        column_of = {gene: column for column, gene in enumerate(section.gene_symbols())}
+        columns = np.array([column_of[name] for name in names])
+        calls = np.array([own[columns] for own in inputs.details])
+        return np.where(calls == UNMEASURED, np.nan, calls)
+    column_of = {name: column for column, name in enumerate(inputs.feature_names)}
+    return inputs.features[:, [column_of[name] for name in names]]
+
+
+def _typical(values: Array) -> str | float:
+    """The commonest category, or the mean number."""
+    known = values[pd.notna(values)].tolist()
+    if not known:
+        return MISSING
+    return (
+        Counter(known).most_common(1)[0][0] if isinstance(known[0], str) else float(np.mean(known))
+    )
+
+
+def _largest(
+    model: FusedModel, found: Attributions, own: Array, ids: Array, top: int
+) -> pd.DataFrame:
     """Each patient's `top` features, then the sum of the rest, then the baseline."""
     order = np.argsort(-abs(found.values).max(axis=2), axis=1, kind="stable")[:, :top]
     values = np.take_along_axis(found.values, order[..., None], axis=1)
@@ -171,10 +216,13 @@ def _largest(model: FusedModel, found: Attributions, ids: Array, top: int) -> pd
         extra = {REST: found.values.sum(axis=1) - values.sum(axis=1), **extra}
     names = np.hstack([np.array(found.names, object)[order], np.tile([*extra], (len(ids), 1))])
     values = np.hstack([values, np.stack([*extra.values()], axis=1)])
+    own = np.take_along_axis(own, order, axis=1).astype(object)
+    own = np.hstack([np.where(pd.isna(own), MISSING, own), np.full((len(ids), len(extra)), "")])
     return pd.DataFrame(
         {
             "patient_id": np.repeat(ids, names.shape[1]),
             "feature": names.ravel(),
             **by_class(model, values.reshape(names.size, -1)),
+            "value": own.ravel(),
         }
     )

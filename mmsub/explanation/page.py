@@ -1,16 +1,26 @@
 """What `explain` returns, and `explanation.html`."""
 
 import base64
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mmsub.explanation.features import BASELINE, REST
+from mmsub._util.files import replacing
+from mmsub.explanation.features import BASELINE, REST, logit_columns
+from mmsub.explanation.patients import Sheet, write_sheets
 from mmsub.report.page import write_page
+from mmsub.report.tables import Table
+from mmsub.trained.model_folder import FusedModel
 
-_PATIENTS_SHOWN, _FEATURES_SHOWN = 20, 8
+PATIENTS = "patients"
+_PATIENTS_IN_FULL, _FEATURES_SHOWN = 20, 8
+_YES_OR_NO = re.compile(r"\S+ (amplified|deleted|mutated)")
 
 
 @dataclass(frozen=True)
@@ -31,52 +41,75 @@ class Explanation:
     regions: pd.DataFrame
 
 
-def write_explanation_page(
-    path: Path, explanation: Explanation, classes: tuple[str, ...], slides: Path
+def write_explanation_pages(
+    path: Path, explanation: Explanation, model: FusedModel, sheets: Iterable[Sheet], slides: Path
 ) -> None:
-    called = explanation.predictions.query("predicted != ''")
+    """`sheets` are from `sheets_of`. Their pages go in the folder `PATIENTS`, beside `path`."""
     top = explanation.top_features.groupby(["modality", "class"]).head(_FEATURES_SHOWN)
     cohort: dict[str, dict[str, Any]] = {}
-    for (modality, label), rows in top.groupby(["modality", "class"], sort=False):
-        caption = f"{label}: {rows.patients.iloc[0]} called"
-        cohort.setdefault(modality, {})[caption] = _pairs(rows, "feature", "mean_attribution")
-    shown = called.head(_PATIENTS_SHOWN).to_dict("records")
-    patients = [row | _about(explanation, row, slides) for row in shown]
+    for row in top.to_dict("records"):
+        rows = cohort.setdefault(row["modality"], {})
+        value = _in_words(row["feature"], row["typical_value"], of_many=True)
+        caption = f"{row['class']}: {row['patients']} called"
+        rows.setdefault(caption, []).append((row["feature"], row["mean_attribution"], value))
+    by_id = {sheet["patient_id"]: sheet | {"features": {}, "slides": []} for sheet in sheets}
+    _add_features(by_id, explanation.attributions, model)
+    _add_slides(by_id, explanation.regions, slides)
+    patients = list(by_id.values())
+    with replacing(path.with_name(PATIENTS)) as folder:
+        write_sheets(folder, patients, model)
     write_page(
-        path, "explanation", classes=classes, called=len(called), cohort=cohort, patients=patients
+        path,
+        "explanation",
+        study=model.study,
+        cohort=cohort,
+        patients=patients,
+        in_full=len(patients) <= _PATIENTS_IN_FULL,
+        folder=PATIENTS,
     )
 
 
-def _about(explanation: Explanation, prediction: dict[str, Any], slides: Path) -> dict[str, Any]:
-    column = f"logit_{prediction['predicted']}"
-    parts, features, regions = (
-        table[table.patient_id == prediction["patient_id"]]
-        for table in (explanation.parts, explanation.attributions, explanation.regions)
+def _add_features(sheets: dict[str, Sheet], attributions: pd.DataFrame, model: FusedModel) -> None:
+    """Those that weigh most on the call against the runner-up, from the most in favour."""
+    table = attributions[~attributions.feature.isin([BASELINE, REST])]
+    pairs = np.array([sheets[patient]["pair"] for patient in table.patient_id], int).reshape(-1, 2)
+    logits = np.take_along_axis(table[logit_columns(model)].to_numpy(float), pairs, axis=1)
+    table = table.assign(lead=logits[:, 0] - logits[:, 1])
+    ranks = (
+        table.lead.abs().groupby([table.patient_id, table.modality]).rank("first", ascending=False)
     )
-    # Only a logit's lead over the other classes counts.
-    parts, features = (
-        table.assign(lead=table[column] - table.filter(regex="^logit_").mean(axis=1))
-        for table in (parts, features[~features.feature.isin([BASELINE, REST])])
+    shown = table[ranks <= _FEATURES_SHOWN].sort_values(
+        ["modality", "lead"], ascending=[True, False]
     )
-    strongest = features.sort_values("lead", key=abs, ascending=False).groupby("modality")
-    return {
-        "parts": _pairs(parts, "modality", "lead"),
-        "features": {
-            modality: _pairs(rows.head(_FEATURES_SHOWN), "feature", "lead")
-            for modality, rows in strongest
-        },
-        "slides": [
+    for row in shown.to_dict("records"):
+        rows = sheets[row["patient_id"]]["features"].setdefault(row["modality"], [])
+        rows.append((row["feature"], row["lead"], _in_words(row["feature"], row["value"])))
+
+
+def _in_words(feature: str, value: str | float, *, of_many: bool = False) -> str:
+    if isinstance(value, str):
+        return value
+    if _YES_OR_NO.fullmatch(feature) and 0 <= value <= 1:
+        return f"{value:.0%} of them" if of_many else "yes" if value else "no"
+    return f"{value:.3g}" if abs(value) < 100 else f"{value:,.0f}"
+
+
+def _add_slides(sheets: dict[str, Sheet], regions: pd.DataFrame, slides: Path) -> None:
+    for (patient, modality, name), rows in regions.groupby(["patient_id", "modality", "slide"]):
+        measures = rows.set_index("region").loc[:, "patches":].dropna(axis=1, how="all")
+        cells = [
+            [measure, *("" if np.isnan(value) else f"{round(value, 2):g}" for value in values)]
+            for measure, values in measures.items()
+        ]
+        sheets[patient]["slides"].append(
             {
                 "caption": f"{modality}: {name}",
-                "picture": base64.b64encode(
-                    (slides / modality / f"{name}.jpg").read_bytes()
-                ).decode(),
-                "regions": rows.set_index("region").loc[:, "patches":].dropna(axis=1, how="all"),
+                # Read late, so that a cohort's pictures are never all in memory.
+                "picture": partial(_encoded, slides / modality / f"{name}.jpg"),
+                "regions": Table(["Measure", *(f"Region {n}" for n in measures.index)], cells),
             }
-            for (modality, name), rows in regions.groupby(["modality", "slide"])
-        ],
-    }
+        )
 
 
-def _pairs(table: pd.DataFrame, names: str, values: str) -> list[tuple[str, float]]:
-    return list(zip(table[names], table[values], strict=True))
+def _encoded(path: Path) -> str:
+    return base64.b64encode(path.read_bytes()).decode()

@@ -77,6 +77,38 @@ def model_card(
     return "\n\n".join(paragraphs) + "\n"
 
 
+def recalibrated_card(card: str, record: Mapping[str, Any], before: Mapping[str, Any]) -> str:
+    """What was done goes above the card of the model that it was done to."""
+    after, factors = {**record["fusion"], "sets": record["sets"]}, record["prior_factors"]
+    classes = [
+        (name, count, f"{factors[name]:.2f}") for name, count in after["class_counts"].items()
+    ]
+    results = [
+        (
+            name,
+            with_interval(found, "accuracy", percent),
+            decimal(found["calibration_error"]),
+            with_interval(found["sets"], "coverage", percent),
+        )
+        for name, found in (("As given", before), ("Recalibrated", after))
+    ]
+    paragraphs = [
+        "# Recalibrated for one site",
+        f"`mmsub validate --recalibrate` fitted the class priors, the temperature and the sets' "
+        f"thresholds to {after['patients']} patients of one cohort, and multiplied the temperature "
+        f"by {record['temperature']:.2f}. A class with too few patients for a threshold of its own "
+        "kept the old one, or a lower. The modality models and the fusion are unchanged. Use it "
+        "only for patients like that cohort's, with the same modalities and class shares.",
+        markdown_table(("Class", "Patients", "Factor on its odds"), classes),
+        f"The recalibrated figures are cross-validated in {record['folds']} folds.",
+        markdown_table(("Model", "Accuracy", "Calibration error", "Sets that cover"), results),
+        "This fit and these counts are exact. No differential privacy covers that cohort's "
+        "patients, whatever is said below. The rest of this card is about the model as given.",
+        card,
+    ]
+    return "\n\n".join(paragraphs)
+
+
 def _pretrained(
     study: Study, layouts: Mapping[str, FeatureSchema]
 ) -> Iterator[tuple[str, str, str]]:

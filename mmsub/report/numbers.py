@@ -11,6 +11,13 @@ def percent(value: float | None) -> str:
     return UNDEFINED if value is None else f"{value:.1%}"
 
 
+def chance(probability: float) -> str:
+    """One patient's probability, which is never shown as certain."""
+    if 0.001 <= probability <= 0.999:
+        return percent(probability)
+    return "<0.1%" if probability < 0.5 else ">99.9%"
+
+
 def decimal(value: float | None) -> str:
     return UNDEFINED if value is None else f"{value:.3f}"
 

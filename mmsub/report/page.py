@@ -52,7 +52,7 @@ def _environment() -> Environment:
     environment.globals.update(version=__version__, charts=charts, summary=summary, tables=tables)
     environment.filters.update(
         percent=numbers.percent,
-        decimal=numbers.decimal,
+        chance=numbers.chance,
         size=numbers.size,
         colour=lambda number: _COLOURS[number % len(_COLOURS)],
     )

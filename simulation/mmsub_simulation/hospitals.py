@@ -59,6 +59,7 @@ def open_gates(
     *,
     reused: Mapping[str, str] | None = None,
     folder_of: Callable[[str], Path | None] = lambda site: None,
+    job: str = "train",
 ) -> list[Gate]:
     """A gate for each hospital, with fresh keys and a throwaway ledger."""
     sites, policy = split_into_sites(cohort), assumed_policy(study)
@@ -68,7 +69,7 @@ def open_gates(
         for name, key in keys.items()
     }
     agreement = Agreement(
-        study=study, sites=cards, nonce=secrets.token_hex(16), reused=dict(reused or {})
+        job=job, study=study, sites=cards, nonce=secrets.token_hex(16), reused=dict(reused or {})
     )
     return [
         Gate(

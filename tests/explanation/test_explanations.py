@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from mmsub._util.arrays import softmax
 from mmsub._util.errors import MmsubError
 from mmsub.explanation.cohort import explain
 from mmsub.explanation.features import attribute, parts_table
+from mmsub.explanation.patients import patient_pages
 from mmsub.learning.scaling import standardise
 from mmsub.slides.prepare import prepare_slides
 from mmsub_simulation.simulation import simulate
@@ -86,6 +88,40 @@ def test_one_patient_is_found_however_spelt_and_nothing_is_replaced(
         explain(model, data, tmp_path)
     with pytest.raises(MmsubError, match="no patient 'nobody'"):
         explain(model, data, patients=["nobody"])
+
+
+def test_every_patient_has_a_page_with_their_values_and_reasons_for_the_call(
+    demo, synthetic_files, tmp_path
+):
+    study, cohort, outcome = demo
+    found = explain(outcome.model, synthetic_files[1], tmp_path)
+    index = (tmp_path / "explanation.html").read_text()
+    links = {name: tmp_path / link for link, name in re.findall(r'href="(p[^"]+)">([^<]+)', index)}
+    assert list(links) == found.predictions.patient_id.tolist()
+    values = found.attributions.set_index(["patient_id", "feature"]).value
+    clinical, cnv = cohort.inputs["clinical"], cohort.inputs["cnv"]
+    for patient, record in zip(clinical.patients[:40], clinical.details, strict=False):
+        for field in study.modalities["clinical"].fields:
+            assert values[patient, field] == record.get(field, "missing")
+    stated = []
+    for row in found.predictions[::4].itertuples():
+        page = links[row.patient_id].read_text()
+        first, second = sorted(study.classes, key=lambda name: -getattr(row, f"p_{name}"))[:2]
+        leads = re.findall(r'favours">(\w+), by ([\d.]+)', page)
+        leads = [float(size) * {first: 1, second: -1}[name] for name, size in leads]
+        odds = getattr(row, f"p_{first}") / getattr(row, f"p_{second}")
+        assert leads[0] == max(leads) >= 0 and sum(leads) == pytest.approx(np.log(odds), abs=0.03)
+        for feature, word in re.findall(r">(\w+ amplified): <b>(\w+)", page):
+            at = cnv.patients.index(row.patient_id), cnv.feature_names.index(feature)
+            assert word == ("yes" if cnv.features[at] else "no")
+            stated.append(word)
+    assert "no" in stated
+
+
+def test_pages_replace_nothing_but_pages(demo, synthetic_files, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(MmsubError, match="holds other things"):
+        patient_pages(demo[2].model, synthetic_files[1], tmp_path, overwrite=True)
 
 
 def test_the_heat_map_finds_the_planted_region(tmp_path):

@@ -17,6 +17,9 @@ def register(app: typer.Typer) -> None:
         model: ModelArgument,
         data: DataOption,
         out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+        pages: Annotated[
+            Path | None, typer.Option(help="Also write a printable page for each patient here.")
+        ] = None,
         overwrite: OverwriteOption = False,
     ) -> None:
         """Predict subtypes from whichever modalities the data file names."""
@@ -27,7 +30,15 @@ def register(app: typer.Typer) -> None:
             example = out / "predictions.csv" if out.is_dir() else out.with_suffix(".csv")
             raise MmsubError(f"predict writes one CSV file. Give --out a name such as {example}.")
         check_outputs([out], overwrite=overwrite)
-        table = prediction.predict(model, data)
+        if pages:
+            from mmsub.explanation.patients import patient_pages
+
+            if pages.resolve() in out.resolve().parents:
+                raise MmsubError("--pages needs a folder of its own. Put --out outside it.")
+            table = patient_pages(model, data, pages, overwrite=overwrite)
+            typer.echo(f"A page for each patient: {pages / 'index.html'}")
+        else:
+            table = prediction.predict(model, data)
         write_csv(out, table)
         typer.echo(f"Predicted {(table.predicted != '').sum()} of {len(table)} patients: {out}")
         typer.echo(
