@@ -34,10 +34,11 @@ from mmsub.study.plugins import Modality
 _SCORES = _SPREAD, _PROFILE, _STRUCTURE = range(3)
 _EDGES = np.geomspace(1 / 256, 4, 61)
 _FEWEST_FEATURES, _LEAST_OBSERVED = 16, 0.8
-# With fewer directions, one sound patient may lie across them all. Many patients do not.
-_FEWEST_DIRECTIONS, _FEWEST_PATIENTS = 8, 8
-# A file's floor lies this far from what chance gives to what is usual. Other centres have the rest.
-_FLOOR = 0.3
+_FEWEST_PATIENTS = 8
+# Each pair is for a patient, then for a file. A sound input may miss a few directions.
+_FEWEST_DIRECTIONS = np.array([10, 6])
+# A floor lies this far from what chance gives to what is usual. The rest is room for other centres.
+_FLOORS = np.array([0.2, 0.3])
 _MARGIN = 0.6
 _NO_FLOOR = -1e6
 # A noisy scale may be several times too large, and means little where the mean is this unsure.
@@ -116,10 +117,13 @@ def with_floors(reference: ArrayBundle, modality: str, training: Training) -> St
         bins = np.searchsorted(below, np.array([0.01, 0.05, 0.5]) * below[-1])
         rare, low, usual = np.append(0, _EDGES)[bins]
         if 2 * below[-1] > patients and usual > 2 * chance and low > 0:
-            floors[1, score] = min(chance + _FLOOR * (usual - chance), low)
-            floors[0, score] = min(floors[1, score], _MARGIN * rare) or _NO_FLOOR
-    if count < _FEWEST_DIRECTIONS:
-        floors[0, _STRUCTURE] = _NO_FLOOR
+            floors[:, score] = np.minimum(
+                chance + _FLOORS * (usual - chance), [_MARGIN * rare, low]
+            )
+    # The main directions are partly the training sites' own, so a new site may keep little of them.
+    floors[:, _STRUCTURE] = floors[:, _STRUCTURE].clip(max=2 * count / width)
+    floors[count < _FEWEST_DIRECTIONS, _STRUCTURE] = _NO_FLOOR
+    floors[floors == 0] = _NO_FLOOR
     return ArrayBundle({**reference.arrays, "floors": floors}, reference.meta)
 
 
@@ -132,7 +136,7 @@ def _floors(reference: ArrayBundle, modality: Modality) -> Floats:
         if reference.meta.get("mean_error", 0) < _MOST_ERROR:
             floors[:, _SPREAD] = _FIXED_SPREAD
         if not modality.may_be_flat:
-            floors[:, _PROFILE] = _FLOOR
+            floors[:, _PROFILE] = _FLOORS
     if modality.may_be_flat:
         floors[0, [_SPREAD, _PROFILE]] = _NO_FLOOR
     return np.column_stack([floors, _SIGN_FLOORS])

@@ -69,7 +69,7 @@ class Segments(Modality):
                 f"share of genome at {low} to {high} (root)": (0, 1)
                 for low, high in pairwise(_AMPLITUDES)
             },
-            **{f"percentile {rank} of log2 ratios": (-1.5, 1.5) for rank in _PERCENTILES},
+            **{f"percentile {rank} of log2 ratios": (_LOWEST, 1.5) for rank in _PERCENTILES},
             "root mean square log2 ratio": (0, 0.6),
             **{
                 f"10 Mb windows with {least} to {most - 1} breakpoints (log)": _COUNT
