@@ -30,6 +30,8 @@ class Clinical(Modality):
 
     source_type = ClinicalSource
     models = ("linear", "mlp", "text")
+    # The commonest record lies close to the mean.
+    may_be_flat = True
 
     fields: dict[FieldName, ClinicalField] = Field(min_length=1, max_length=500)
     contradictions: Annotated[tuple[Contradiction, ...], HIDDEN_IF_EMPTY] = ()
