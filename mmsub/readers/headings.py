@@ -23,6 +23,7 @@ SAMPLE_TYPE_HEADINGS = (
     *("samplestatus", "tissuestatus", "samplesource", "sampleorigin", "tissue"),
 )
 EVENT_HEADINGS = ("redcapeventname", "eventname", "visit", "visitname", "timepoint")
+FORM_HEADINGS = ("redcaprepeatinstrument", "repeatinstrument")
 # To be looked for in `heading_words`, joined by spaces.
 OUTCOME_WORDS = (
     r"os|dfs|dss|pfs|rfs|efs|dfi|pfi|dmfs|bcss|survival|vital|death|dead|died|deceased|alive"

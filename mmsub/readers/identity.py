@@ -59,7 +59,7 @@ def _read_samples(table: Table, source: SampleTable, register: Register) -> dict
     patients, primary = table.column(column), primary_rows(table, SAMPLE_TYPE_HEADINGS, source)
     for sample_column in sample_columns:
         for row, sample in enumerate(table.column(sample_column)):
-            if is_missing(sample) or is_annotation(table.rows[row], patients[row]):
+            if is_missing(sample) or is_annotation(table, row, patients[row]):
                 continue
             check_id(patients[row], table.where(row, column))
             patient = None if primary[row] is False else patients[row]
@@ -78,7 +78,7 @@ def _enter(
     rows = [
         row
         for row, name in enumerate(names)
-        if not is_missing(name) and not is_annotation(table.rows[row], name)
+        if not is_missing(name) and not is_annotation(table, row, name)
     ]
     named = {spell_id(names[row]) for row in rows}
     register.named |= named
@@ -151,9 +151,12 @@ def _normals(reading: Reading) -> list[str]:
         name
         for name in sorted(reading.seen - reading.ids.register.patients)
         if (parts := _LIKE_A_NORMAL.fullmatch(name))
+        and not name.startswith("TCGA-")
         and not reading.seen.isdisjoint((parts[1], f"{parts[1]}{parts[2]}T{parts[3]}"))
     ]
-    if not normals or reading.for_training:
+    # Where IDs end in any letter, an N means nothing.
+    lettered = sum(name[-1].isalpha() and name[-1] not in "NT" for name in reading.seen)
+    if not normals or reading.for_training or lettered >= len(normals):
         return []
     return [
         f"{reading.name} has {some(normals)}, which look like the normals of other samples in it. "

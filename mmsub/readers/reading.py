@@ -110,7 +110,7 @@ class PatientIds:
         # Where several patients have a sample "2", the name is no one sample's.
         if sample in register.is_primary and len(register.owners.get(sample, ())) < 2:
             return not register.is_primary[sample]
-        if sample in register.patients:
+        if barcode or sample in register.patients:
             return False
         return _NOT_PRIMARY_NAME.search(_AGAINST_NORMAL.sub("", sample)) is not None
 

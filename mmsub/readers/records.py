@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from mmsub._util.errors import MmsubError, Problems
 from mmsub.readers.headings import (
     EVENT_HEADINGS,
+    FORM_HEADINGS,
     ID_HEADINGS,
     PATIENT_HEADINGS,
     SAMPLE_HEADINGS,
     SAMPLE_TYPE_HEADINGS,
+    heading_words,
 )
 from mmsub.readers.reading import PatientIds, Reading
 from mmsub.readers.sources import PickedRows, RecordsSource
@@ -24,6 +26,7 @@ _NOT_PRIMARY = re.compile(
     r"|germline|buffy|saliva|plasma|adjacent|nontumo|benign|healthy|control"
     r"|^(?!primary).*blood|^(n|nat|met|pdx|pbmc)$"
 )
+_FIRST_EVENT = re.compile("baseline|diagnosis", re.IGNORECASE)
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 # What stands in the column of IDs in a row that describes the columns.
 _DESCRIPTION = re.compile(
@@ -212,15 +215,26 @@ def primary_rows(table: Table, headings: Sequence[str], source: PickedRows) -> l
     return verdicts
 
 
-def is_annotation(cells: Sequence[str], name: str) -> bool:
+def is_annotation(table: Table, row: int, name: str) -> bool:
     """True for a row of notes, summaries or descriptions. `name` stands in its column of IDs."""
+    cells = table.rows[row]
     # A lone cell is a footnote, unless it could be the ID of a patient without values.
     if cells[0].strip() and (" " in name or not name) and sum(bool(c.strip()) for c in cells) == 1:
         return True
     if is_summary(name or cells[0].strip()) or heading_key(name) in ID_HEADINGS:
         return True
-    is_described = _DESCRIPTION.fullmatch(name.replace("_", " ")) is not None
-    return is_described and not any(cell.strip()[:1].isdigit() for cell in cells)
+    filled = [(cell, own) for cell, own in zip(cells, table.headings, strict=True) if cell.strip()]
+    if any(cell.strip()[0].isdigit() for cell, _ in filled):
+        return False
+    if _DESCRIPTION.fullmatch(name.replace("_", " ")):
+        return True
+    if name and not all(word.isalpha() for word in name.split(" ")):
+        return False
+    # A description repeats a word of its heading.
+    echoes = [
+        cell.strip() for cell, own in filled if {*heading_words(cell)} & {*heading_words(own)}
+    ]
+    return (not name or name in echoes) and 2 * len(echoes) >= len(filled)
 
 
 def _id_column(table: Table, stated: str | None, ids: PatientIds) -> int:
@@ -248,12 +262,12 @@ def _patients(
     is_sample = table.keys[column] not in PATIENT_HEADINGS and (
         sample_column in (None, column) or reading.ids.has_rules
     )
-    primary = primary_rows(table, (*SAMPLE_TYPE_HEADINGS, *EVENT_HEADINGS), source)
+    primary = primary_rows(table, (*SAMPLE_TYPE_HEADINGS, *EVENT_HEADINGS, *FORM_HEADINGS), source)
     patients: list[str | None] = []
     bad_ids = Problems()
     for row, name in enumerate(names):
         patient = None
-        if is_annotation(table.rows[row], name):
+        if is_annotation(table, row, name):
             reading.count("rows of notes, descriptions or summaries, skipped")
         elif primary[row] is False or (
             samples is not names and reading.ids.is_left_out(samples[row])
@@ -266,7 +280,24 @@ def _patients(
         patients.append(patient if reading.wants(patient) else None)
     _report(bad_ids.found, f"{table.origin}, column {table.headings[column]!r}", reading)
     _check_events(table, patients, source)
+    _check_last_rows(table, column, patients)
     return patients
+
+
+def _check_last_rows(table: Table, column: int, patients: Sequence[str | None]) -> None:
+    """Summaries in any language end a table, with a word for an ID and nothing but numbers."""
+    names = table.column(column)
+    rows = [row for row, patient in enumerate(patients) if patient]
+    words = [row for row in rows if not any(map(str.isdigit, names[row]))]
+    if not words or words != rows[-len(words) :] or len(rows) - len(words) < 2:
+        return
+    cells = [c for row in words for at, c in enumerate(table.rows[row]) if at != column and c]
+    if cells and all(cell.strip()[:1].isdigit() for cell in cells):
+        raise MmsubError(
+            f"{table.where(words[0], column)}: {some(names[row] for row in words)} look like "
+            "summaries. Delete those rows, or list them under patient_ids.ignore. If they are "
+            "patients, move them above the others."
+        )
 
 
 def _check_events(table: Table, patients: Sequence[str | None], source: PickedRows) -> None:
@@ -276,11 +307,12 @@ def _check_events(table: Table, patients: Sequence[str | None], source: PickedRo
         visits = dict.fromkeys(pair for pair in pairs if pair[0] and not is_missing(pair[1]))
         if len(visits) > len({patient for patient, _ in visits}):
             heading, events = table.headings[at], dict.fromkeys(event for _, event in visits)
+            event = next(filter(_FIRST_EVENT.search, events), "EVENT")
             raise MmsubError(
                 f"{table.origin} has several events for a patient under {heading!r}: "
                 f"{some(events, 12)}. Pick those that describe the diagnosis: add "
-                f"`rows: {{{heading!r}: [EVENT]}}` beside the path in the data file, or "
-                f"--rows {f'{heading}=EVENT'!r} to `mmsub init`."
+                f"`rows: {{{heading!r}: [{event!r}]}}` beside the path in the data file, or "
+                f"--rows {f'{heading}={event}'!r} to `mmsub init`."
             )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from mmsub._util.errors import MmsubError
 from mmsub.readers.sources import TableSource
-from mmsub.readers.spelling import clean, heading_key
+from mmsub.readers.spelling import clean, heading_key, is_missing
 from mmsub.readers.streams import CHUNK_BYTES, file_chunks, frame_chunks
 
 MAX_LINE_BYTES = 16 << 20
@@ -192,12 +192,16 @@ def _repeats(headings: list[str]) -> set[str]:
     return {heading for heading, times in Counter(headings).items() if heading and times > 1}
 
 
+def _adds_nothing(cell: str, heading: str) -> bool:
+    return is_missing(cell) or cell == heading or heading.endswith((f" {cell}", f"({cell})"))
+
+
 def _continues_header(headings: list[str], rows: list[list[str]]) -> bool:
     """True if the first of `rows` holds subheadings or units, and not a patient without an ID."""
     if len(rows) < 2 or len(rows[0]) > len(headings) or rows[0][0] not in ("", headings[0]):
         return False
-    second = {at: cell for at, cell in enumerate(rows[0]) if cell and cell != headings[at]}
-    if not second or not headings[0] or any(cell[0].isdigit() for cell in second.values()):
+    second = {at: cell for at, cell in enumerate(rows[0]) if not _adds_nothing(cell, headings[at])}
+    if not headings[0] or any(cell[0].isdigit() for cell in second.values()):
         return False
     values = {(at, cell.casefold()) for cells in rows[1:] for at, cell in enumerate(cells)}
     if any((at, cell.casefold()) in values for at, cell in second.items()):
@@ -220,7 +224,7 @@ def _joined(upper: list[str], lower: list[str], complete: Collection[str]) -> li
     repeated = _repeats(lower)
     headings = []
     for own, span, cell in zip(upper, spans, chain(lower, [""] * len(upper)), strict=False):
-        if cell in ("", own):
+        if _adds_nothing(cell, own):
             headings.append(own)
         elif heading_key(cell) in complete and cell not in repeated:
             headings.append(cell)

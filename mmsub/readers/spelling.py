@@ -19,6 +19,7 @@ _NOT_A_WORD = re.compile(r"[\W_]+")
 _JOINERS = re.compile(r"[ _]|(?<=[a-z])(-(?=[a-z])|\.$)")
 _SUMMARY = re.compile(
     r"((grand |sub-?)?totals?|sum|mean|average|avg|median|mode|min(imum)?|max(imum)?|range|count"
+    r"|lowest|highest|overall|all patients|(lower|upper|1st|3rd) quartile"
     r"|n|sd|s\.d|std|st(d|andard)?\.? ?dev(iation)?|se|sem|variance|iqr|(25|50|75)%)"
     r"[.:]?( ?\(.*\)| ?[±=].*| (age|value|patients|cases|samples))?:?"
 )

@@ -55,3 +55,8 @@ def test_netanely_workbook(study, shared_data):
     cohort = read_cohort(study, data, for_training=True)
     found = {p: study.classes[at] for p, at in zip(cohort.patients, cohort.labels, strict=True)}
     assert found == pd.read_csv(folder / "labels.tsv", sep="\t", index_col=0)["pam50"].to_dict()
+
+
+def test_every_tumour_of_tcga_brca_can_be_predicted(study, shared_data):
+    cohort = read_cohort(study, shared_data / "tcga_brca" / "data.yaml", for_training=False)
+    assert len(cohort) == len(cohort.inputs["cnv"]) == 1080

@@ -173,3 +173,7 @@ def test_a_contradiction_is_checked_in_the_study(section, rule, cause):
                 "modalities": {"clinical": section | {"contradictions": [rule]}},
             }
         )
+
+
+def test_a_score_is_not_offered_as_a_percentage(records):
+    assert records("id,ER,ER H-score\nP1,Positive,80\n") == [{"er_status": "Positive"}]

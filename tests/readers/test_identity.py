@@ -112,7 +112,9 @@ def test_the_column_of_ids_is_found_by_the_other_tables():
 
 def test_an_event_is_picked_and_never_merged_unasked():
     clinical = "record_id,redcap_event_name,age\nP1,baseline_arm_1,61\nP1,year_1_arm_1,62\n"
-    with pytest.raises(MmsubError, match=r"rows: \{'redcap_event_name'") as caught:
+    with pytest.raises(
+        MmsubError, match=r"rows: \{'redcap_event_name': \['baseline_arm_1'"
+    ) as caught:
         read(clinical)
     assert len(str(caught.value).splitlines()) == 1
     assert read(clinical, rows={"redcap_event_name": "baseline_arm_1"}) == {"P1": [61]}
@@ -137,3 +139,24 @@ def test_a_folder_has_a_file_for_each_sample(tmp_path, names):
         (tmp_path / name).touch()
     expected = {"P1": [tmp_path / names[0]], "P2": [tmp_path / names[1]]}
     assert sample_files(tmp_path, Reading()) == expected
+
+
+@pytest.mark.parametrize(
+    "samples", [["TCGA-A2-A04N", "TCGA-A2-A04T"], ["K4N", "K4T", "K5B", "K7Q"]]
+)
+def test_ids_that_end_in_any_letter_are_no_normals(samples):
+    assert list(read(None, samples)) == samples
+
+
+def test_a_repeated_form_about_a_recurrence_is_left_out():
+    assert read("record_id,redcap_repeat_instrument,age\n1,,\n1,recurrence,70\n") == {"1": []}
+
+
+def test_summaries_in_another_language_are_named():
+    with pytest.raises(MmsubError, match="'Mittelwert', 'Summe' look like summaries"):
+        read(PATIENTS + "Mittelwert,55\nSumme,110\n")
+
+
+@pytest.mark.parametrize("name", ["", "Unique patient"])
+def test_a_row_that_repeats_the_headings_words_is_no_patient(name):
+    assert read(PATIENTS + f"{name},Age at diagnosis\n") == {"P1": [50], "P2": [60]}

@@ -65,7 +65,7 @@ FORMS = {
     "two header rows": CLEAN.replace(HEADER, "Patient ID,Age,ER,,Grade\n,years,Status,%,").replace(
         "ive,", "ive,1,"
     ),
-    "units": CLEAN.replace("grade\n", "grade\n,(years),,\n"),
+    "units": CLEAN.replace("grade\n", "grade\n,(years),-,\n"),
     "REDCap's record_id": CLEAN.replace("patient_id", "record_id"),
     "R's write.table": '"age" "er_status" "grade"\n'
     '"007" 55.5 "Positive" "G2"\n"MÜLLER-2" 61 "Negative" NA\n',

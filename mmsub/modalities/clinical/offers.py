@@ -106,6 +106,7 @@ def _slips(name: str, field: ClinicalField, columns: Sequence[Column]) -> dict[s
     says_percent = any(
         "%" in text or "perc" in text.lower() for text in (columns[0].heading, *cells)
     )
-    if field.unit == "%" and not says_percent and max(read_value.numbers, default=0) <= 10:
+    is_score = "score" in columns[0].heading.lower() or max(read_value.numbers, default=0) <= 10
+    if field.unit == "%" and is_score and not says_percent:
         return None
     return slips if 2 * fits > len(cells) else None
