@@ -21,6 +21,7 @@ class Inputs:
         details: For each patient, the fuller input that networks take: gene calls, a record's
             values, or the paths of slide files.
         weights: The site's own folder with the pretrained encoder, if its data file names one.
+        first_layout: `layout` as release 0.1.0 gave it, where that differs. Its models hold this.
     """
 
     patients: Sequence[str]
@@ -29,6 +30,7 @@ class Inputs:
     layout: str = ""
     details: Sequence[Any] = field(default=(), repr=False)
     weights: Path | None = None
+    first_layout: str | None = None
 
     def __len__(self) -> int:
         return len(self.patients)

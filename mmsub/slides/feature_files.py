@@ -1,6 +1,8 @@
 """One slide's patch features in an `.h5` file, as TRIDENT, CLAM, STAMP and mmsub write them."""
 
+import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from h5py import h5a, h5d, h5f
 from mmsub._util.arrays import Array, Floats
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import check_format_version
+from mmsub.readers.spelling import heading_key
 from mmsub.slides.hdf5 import opened, read_dataset, read_whole
 
 FORMAT_VERSION = 1
@@ -26,6 +29,10 @@ _SETTINGS = {
     b"features": (b"encoder",),
     b"coords": (b"patch_size", b"target_magnification"),
 }
+# Other tools and scripts name the encoder as they please.
+_NAMES_THE_ENCODER = re.compile(
+    r"(patch|tile|feature|foundation)?(encoder|extractor|model|backbone)(name|id)?"
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,15 @@ class FeatureSum:
     """The sum of a file's patch features, their number, and how they were made.
 
     In mmsub's own files, `tissue` is each patch's tissue share, and the richest come first.
+    `encoder` is any record of one. `first_layout` is `layout` as release 0.1.0 read it.
     """
 
     total: Floats
     patches: int
     layout: dict[str, Any]
     tissue: Floats | None
+    encoder: str
+    first_layout: dict[str, Any]
 
 
 def sum_features(path: Path) -> FeatureSum:
@@ -47,16 +57,20 @@ def sum_features(path: Path) -> FeatureSum:
         dataset = _features(file, path)
         patches, width = math.prod(dataset.shape[:-1]), dataset.shape[-1]
         layout, tissue = {"width": width, **_recorded_settings(file)}, None
+        first_layout, encoder = dict(layout), layout.get("encoder") or layout.get("extractor")
         if "mmsub_layout" in layout:
+            encoder = json.loads(str(layout["mmsub_layout"])).get("encoder")
             version = h5py.Group(file).attrs["mmsub_format_version"]
             check_format_version(version, FORMAT_VERSION, origin=path.name)
             tissue = read_dataset(file, "tissue", MAX_PATCHES)
+        elif not encoder and (encoder := _named_encoder(file, dataset)):
+            layout["encoder"] = encoder
         total = np.zeros(width)
         for block in _blocks(dataset, patches, width):
             total += block.sum(axis=0, dtype=np.float64)
     if not np.isfinite(total).all():
         raise MmsubError(f"{path.name} holds features that are not finite. Encode the slide again.")
-    return FeatureSum(total, patches, layout, tissue)
+    return FeatureSum(total, patches, layout, tissue, str(encoder or ""), first_layout)
 
 
 def load_features(path: Path) -> Floats:
@@ -116,6 +130,19 @@ def _recorded_settings(file: h5f.FileID) -> dict[str, Any]:
         for name in names
         if h5a.exists(file, name, obj_name=owner)
     }
+
+
+def _named_encoder(file: h5f.FileID, features: h5d.DatasetID) -> str:
+    """Of a path only the last part is kept, since the rest is the site's own."""
+    for owner, kind in ((features, h5py.Dataset), (file, h5py.Group)):
+        attributes = kind(owner).attrs if h5a.get_num_attrs(owner) else {}
+        for name in sorted(attributes):
+            value = (
+                _plain(attributes[name]) if _NAMES_THE_ENCODER.fullmatch(heading_key(name)) else 0
+            )
+            if isinstance(value, str):
+                return re.split(r"[/\\]", value.rstrip("/"))[-1]
+    return ""
 
 
 def _plain(value: Any) -> str | float:

@@ -1,7 +1,7 @@
 """A trained model, and the folder of safetensors and JSON that holds it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,7 +57,10 @@ class FusedModel:
 
     def _check_layouts(self, cohort: Cohort) -> None:
         for name, layout in self.layouts.items():
-            if len(cohort.inputs.get(name, ())) and FeatureSchema.of(cohort.inputs[name]) != layout:
+            if not (inputs := cohort.inputs.get(name)):
+                continue
+            as_first_read = replace(inputs, layout=inputs.first_layout or inputs.layout)
+            if layout not in map(FeatureSchema.of, (inputs, as_first_read)):
                 raise MmsubError(
                     f"These {name} features are not the {layout.width} that the model was trained "
                     "on: their number, columns, encoder or settings differ. Prepare them as the "

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from mmsub._util.errors import MmsubError
+from mmsub.data.loading import read_cohort
+from mmsub.study import load_study
 
 BARCODE = "TCGA-AA-0001"
 
@@ -53,6 +55,25 @@ def test_mixed_encoders_are_refused(tmp_path, read, width, encoder):
     write(tmp_path / "p2.h5", np.ones((2, width)), encoder=encoder)
     with pytest.raises(MmsubError, match="mixes encoders"):
         read({"image": {"features": tmp_path}})
+
+
+@pytest.mark.parametrize("attribute", ["encoder", "model_name", "Feature Extractor"])
+@pytest.mark.parametrize("owner", ["/", "features"])
+def test_any_record_of_the_encoder_is_believed(tmp_path, attribute, owner):
+    def inputs(name, recorded, **section):
+        write(tmp_path / name / "p1.h5", np.ones((2, 3)))
+        with h5py.File(tmp_path / name / "p1.h5", "a") as file:
+            file[owner].attrs.update({attribute: recorded} if recorded else {})
+        study = load_study({"classes": ["a", "b"], "modalities": {"image": section}})
+        data = {"modalities": {"image": {"features": tmp_path / name}}}
+        return read_cohort(study, data, for_training=False).inputs["image"]
+
+    uni, silent = inputs("a", "uni_v1", encoder="uni"), inputs("b", None)
+    assert uni.layout not in (inputs("c", "conch_v1").layout, silent.layout)
+    if (owner, attribute) != ("features", "encoder"):
+        assert uni.first_layout == silent.layout
+    with pytest.raises(MmsubError, match="records that 'conch_v1' made it"):
+        inputs("d", "conch_v1", encoder="uni")
 
 
 def test_each_bad_file_gets_its_reason(tmp_path, read):
