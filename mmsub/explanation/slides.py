@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import h5py
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
@@ -16,8 +17,10 @@ from mmsub._util.arrays import Array, Floats, Integers, Mask
 from mmsub._util.files import write_text
 from mmsub._util.progress import log, progress
 from mmsub.data.cohort import Cohort
+from mmsub.explanation.heat_map import FOR, SIDES, SlideScores, heat_map
 from mmsub.inputs import Inputs
 from mmsub.slides.bags import Bag, Graphs
+from mmsub.slides.feature_files import sum_features
 from mmsub.slides.graph_summary import summarise
 from mmsub.slides.graphs import SlideGraph
 from mmsub.slides.stored import StoredSlide
@@ -25,28 +28,14 @@ from mmsub.trained.model_folder import FusedModel
 
 # Each removal summarises the whole graph again, so a large graph's nodes go in this many groups.
 _MOST_REMOVALS = 256
-SIDES = ("left", "top", "right", "bottom")
 _TOP_SHARE, _MOST_PATCHES = 0.2, 200
 _MOST_REGIONS = 5
 # In patch widths: far enough for patches that share a side, and not for those that share a corner.
 _NEIGHBOUR_DISTANCE = 1.2
-_BLANK_PIXELS = 1000
-_AGAINST, _FOR = (0, 114, 178), (255, 170, 0)
-_OPACITY = 150
-
-
-class SlideScores(NamedTuple):
-    """One slide's patches. `boxes` are left, top, right and bottom in level-0 pixels.
-
-    Attributes:
-        scores: Each patch's centred logit for the call, less the slide's median.
-        influence: The length of that difference over all classes.
-    """
-
-    slide: StoredSlide
-    boxes: Floats
-    scores: Floats
-    influence: Floats
+# A patch with less than this share of the tissue of the slide's fullest ones is partial.
+_WHOLE = 0.75
+# Of 255, as the tissue test has it by default.
+_LEAST_SATURATION = 20
 
 
 def slide_scores(
@@ -82,10 +71,46 @@ def slide_scores(
     else:
         cuts = np.cumsum(details.counts)[:-1]
         placed = list(zip(np.split(details.boxes(), cuts), np.split(scores, cuts), strict=True))
-    for slide, (boxes, own) in zip(details.slides, placed, strict=True):
+    for number, (slide, (boxes, own)) in enumerate(zip(details.slides, placed, strict=True)):
         if len(boxes) and np.isfinite(boxes).all():
-            offsets = own - np.median(own, axis=0)
-            yield SlideScores(slide, boxes, offsets[:, target], np.linalg.norm(offsets, axis=1))
+            picture = slide.picture() if slide.slide else None
+            tissue = _tissue_shares(slide, boxes, picture, is_graph=bool(graphs))
+            # Glass is unlike any tissue, so such patches would outshine all that matters.
+            partial = tissue < _WHOLE * np.quantile(tissue, 0.9)
+            offsets = own - np.median(own[~partial], axis=0)
+            microns = graphs[number].microns_per_pixel if graphs else _microns_per_pixel(slide)
+            influence = np.linalg.norm(offsets, axis=1)
+            yield SlideScores(
+                slide, boxes, offsets[:, target], influence, partial, microns, picture
+            )
+
+
+def _tissue_shares(
+    slide: StoredSlide, boxes: Floats, picture: tuple[Array, float] | None, *, is_graph: bool
+) -> Floats:
+    """As mmsub recorded them, or else from the picture. With neither, every patch is whole."""
+    if not is_graph and (recorded := sum_features(slide.path).tissue) is not None:
+        return recorded[: len(boxes)]
+    if picture is None:
+        return np.ones(len(boxes))
+    saturation = np.asarray(Image.fromarray(picture[0]).convert("HSV"))[..., 1]
+    stained = saturation > _LEAST_SATURATION
+    corners = (boxes / picture[1]).astype(int).clip(0).tolist()
+    parts = (
+        stained[top : max(bottom, top + 1), left : max(right, left + 1)]
+        for left, top, right, bottom in corners
+    )
+    return np.array([part.sum() / max(part.size, 1) for part in parts])
+
+
+def _microns_per_pixel(slide: StoredSlide) -> float | None:
+    with h5py.File(slide.path) as file:
+        if "mmsub_layout" in file.attrs:
+            return float(file.attrs["microns_per_pixel"])
+    if slide.slide is None:
+        return None
+    with slide.slide.open() as opened:
+        return opened.microns_per_pixel
 
 
 def _summaries_without_nodes(graphs: Sequence[SlideGraph]) -> tuple[Floats, Any]:
@@ -120,10 +145,11 @@ def top_regions(found: SlideScores) -> list[dict[str, Any]]:
     They are not picked by score. A mild tumour is called mild although its stroma looks milder
     still, so the tissue that decides a call can score below the rest of its slide.
     """
-    share = min(_TOP_SHARE, _MOST_PATCHES / len(found.boxes))
-    top = found.influence >= np.quantile(found.influence, 1 - share)
+    whole = found.influence[~found.partial]
+    share = min(_TOP_SHARE, _MOST_PATCHES / len(whole))
+    top = ~found.partial & (found.influence >= np.quantile(whole, 1 - share))
     # Where most patches tie, they have no influence, and are not at the top.
-    top &= (found.influence > 0) | (found.influence == found.influence.max())
+    top &= (found.influence > 0) | (found.influence == whole.max())
     boxes, scores = found.boxes[top], found.scores[top]
     reach = _NEIGHBOUR_DISTANCE * np.median(boxes[:, 2] - boxes[:, 0])
     pairs = KDTree(_centres(boxes)).query_pairs(reach, output_type="ndarray")
@@ -158,28 +184,6 @@ def _centres(boxes: Floats) -> Floats:
     return (boxes[:, :2] + boxes[:, 2:]) / 2
 
 
-def heat_map(found: SlideScores, regions: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """Orange is above the slide's median and blue below. Without the slide, the ground is grey."""
-    if found.slide.slide is None:
-        extent = found.boxes[:, 2:].max(axis=0)
-        downsample = extent.max() / _BLANK_PIXELS
-        width, height = np.ceil(extent / downsample).astype(int)
-        picture = Image.new("RGB", (width, height), "#eeeeee")
-    else:
-        pixels, downsample = found.slide.picture()
-        picture = Image.fromarray(pixels)
-    draw = ImageDraw.Draw(picture, "RGBA")
-    strengths = found.scores / np.quantile(abs(found.scores), 0.98).clip(1e-12)
-    for box, strength in zip(np.rint(found.boxes / downsample), strengths.clip(-1, 1), strict=True):
-        colour = (*(_FOR if strength > 0 else _AGAINST), round(_OPACITY * abs(strength)))
-        draw.rectangle([*box[:2], *np.maximum(box[2:] - 1, box[:2])], fill=colour)
-    for region in regions:
-        left, top, right, bottom = (region[side] / downsample for side in SIDES)
-        draw.rectangle([left, top, right, bottom], outline="black", width=2)
-        draw.text((left + 5, top + 2), str(region["region"]), fill="black", font_size=18)
-    return picture
-
-
 def geojson(found: SlideScores, regions: Sequence[Mapping[str, Any]], call: str) -> dict[str, Any]:
     """Regions are annotations, and patches are detections that a measurement map can colour.
 
@@ -191,7 +195,7 @@ def geojson(found: SlideScores, regions: Sequence[Mapping[str, Any]], call: str)
             np.array([region[side] for side in SIDES]) - origin,
             objectType="annotation",
             name=f"Region {region['region']}",
-            classification={"name": call, "color": _FOR},
+            classification={"name": call, "color": FOR},
             measurements={k: v for k, v in region.items() if k not in (*SIDES, "region")},
         )
         for region in regions
@@ -230,7 +234,7 @@ def explain_slides(
                 if out is not None:
                     content = json.dumps(geojson(found, regions, call))
                     write_text(out / modality / f"{name}.geojson", content)
-                    heat_map(found, regions).save(out / modality / f"{name}.jpg", quality=85)
+                    heat_map(found, regions, call).save(out / modality / f"{name}.jpg", quality=85)
                 about = {"patient_id": ids[row], "modality": modality, "slide": name, "class": call}
                 yield from (about | region for region in regions)
             advance()

@@ -12,7 +12,9 @@ from mmsub._util.arrays import softmax
 from mmsub._util.errors import MmsubError
 from mmsub.explanation.cohort import explain
 from mmsub.explanation.features import attribute, parts_table
+from mmsub.explanation.heat_map import KEY_HEIGHT, SlideScores, heat_map
 from mmsub.explanation.patients import patient_pages
+from mmsub.explanation.slides import top_regions
 from mmsub.learning.scaling import standardise
 from mmsub.slides.prepare import prepare_slides
 from mmsub_simulation.simulation import simulate
@@ -98,7 +100,7 @@ def test_every_patient_has_a_page_with_their_values_and_reasons_for_the_call(
     index = (tmp_path / "explanation.html").read_text()
     links = {name: tmp_path / link for link, name in re.findall(r'href="(p[^"]+)">([^<]+)', index)}
     assert list(links) == found.predictions.patient_id.tolist()
-    values = found.attributions.set_index(["patient_id", "feature"]).value
+    values = found.attributions.set_index(["patient_id", "feature"]).value.to_dict()
     clinical, cnv = cohort.inputs["clinical"], cohort.inputs["cnv"]
     for patient, record in zip(clinical.patients[:40], clinical.details, strict=False):
         for field in study.modalities["clinical"].fields:
@@ -141,6 +143,7 @@ def test_the_heat_map_finds_the_planted_region(tmp_path):
     }
     prepare_slides(study, data, workers=1)
     model = simulate(study, data).model
+    assert "ready-made" not in model.card
 
     regions = explain(model, data, tmp_path / "out", patients=list(planted)[:8]).regions
 
@@ -164,4 +167,21 @@ def test_the_heat_map_finds_the_planted_region(tmp_path):
     ]
     assert {f["properties"]["objectType"] for f in features} == {"annotation", "detection"}
     with Image.open(tmp_path / "out/heat_maps/image/P1.jpg") as picture:
-        assert picture.width / picture.height == pytest.approx(640 / 512, abs=0.01)
+        assert picture.width / (picture.height - KEY_HEIGHT) == pytest.approx(640 / 512, abs=0.01)
+        # The scale bar is 0.1 mm of a slide that is 0.64 mm wide.
+        bar = np.asarray(picture.convert("L"))[53 - KEY_HEIGHT, 700:] < 60
+        assert bar.sum() == pytest.approx(picture.width * 100 / 640, abs=3)
+    assert "than the slide's median patch" in (tmp_path / "out/patients/p1.html").read_text()
+
+
+def test_the_tissues_edge_is_neither_bright_nor_a_region():
+    corners = 100.0 * np.indices((5, 5)).reshape(2, -1).T
+    scores, edge = np.zeros(25), np.arange(25) < 5
+    scores[edge], scores[12] = 50, 1
+    boxes = np.hstack([corners, corners + 100])
+    found = SlideScores(None, boxes, scores, abs(scores), edge, 1, None)
+    (region,) = top_regions(found)
+    assert (region["left"], region["top"]) == (200, 200)
+    pixels = np.asarray(heat_map(found, [], "a")).astype(int)
+    warmth = pixels[..., 0] - pixels[..., 2]
+    assert warmth[500, 500] > 100 and warmth[:1000, :200].max() == 0

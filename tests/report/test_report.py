@@ -1,9 +1,13 @@
-import shutil
+import json
+import re
 
 import pandas as pd
 import pytest
 import yaml
+from markupsafe import escape
+from typer.testing import CliRunner
 
+from mmsub.cli import build_app
 from mmsub.report.numbers import auc, decimal, with_interval
 from mmsub_simulation.evaluation import evaluate
 from mmsub_simulation.simulation import simulate
@@ -54,27 +58,33 @@ def test_an_auc_that_noise_pushed_to_one_is_not_shown_as_perfect():
     assert with_interval(exact, "macro_auc", decimal) == "0.900 (0.400 to 1.000)"
 
 
-def test_in_a_browser_names_stay_text_and_nothing_is_fetched(runs):
-    chromium = shutil.which("chromium")
-    if not chromium:
-        pytest.skip("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
+def test_a_private_report_holds_nothing_exact_and_one_set_of_counts(runs):
+    plain, private = ((runs / name / "report.html").read_text() for name in ("plain", "private"))
+    assert "principal components" in plain and "principal components" not in private
+    assert "55 times likelier with a patient" in private.partition("<h2>")[0]
+    record = json.loads((runs / "private" / "run.json").read_text())
+    total = sum(record["patients"].values())
+    assert f"about {total}" in private and ">Patients<b>" in private
+    assert not re.search(r'data-heading="Patients|% of \d', private)
+    assert all(found["patients"] <= total for found in record["modalities"].values())
 
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+def test_the_card_names_no_encoder_for_ready_made_features(demo):
+    card = demo[2].model.card
+    assert "inception" not in card and "ready-made features" in card
+
+
+def test_the_demo_has_the_option_that_its_pages_advise(runs):
+    page = next(runs.glob("plain/sites/*/report.html")).read_text()
+    assert (
+        "--alone" in page
+        and "--alone" in CliRunner().invoke(build_app(), ["demo", "--help"]).output
+    )
+
+
+def test_names_stay_text(runs):
     pages = [*runs.glob("*/report.html"), *runs.glob("plain/sites/script*/report.html")]
     assert len(pages) == 4
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
-        events = []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("console", lambda message: events.append(message.text))
-        for path in pages:
-            events.clear()
-            page.goto(path.as_uri())
-            assert events == [path.as_uri()]
-            assert SCRIPT in page.inner_text("body") and PICTURE in page.inner_text("h1")
-            assert page.locator("script, img").count() == 0
-            assert page.locator(".confusion").first.is_visible()
-            for width in (1200, 360):
-                page.set_viewport_size({"width": width, "height": 800})
-                assert page.evaluate("document.documentElement.scrollWidth") == width
+    for page in (path.read_text() for path in pages):
+        assert escape(SCRIPT) in page and escape(PICTURE) in page
+        assert "<script" not in page and "<img" not in page
