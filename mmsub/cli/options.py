@@ -1,12 +1,14 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mmsub._util.errors import MmsubError
-from mmsub.study import StudyLike
+
+if TYPE_CHECKING:
+    from mmsub.study import StudyLike
 
 StudyArgument = Annotated[
     Path,

@@ -88,8 +88,10 @@ def _enter(
     if has_patients:
         register.patients |= named
         with_primary = {spell_id(names[row]) for row in rows if primary[row] is not False}
-        # A table that lists only recurrences or normals says nothing of the primaries.
-        register.without_primary |= named - with_primary if with_primary else set()
+        register.without_primary |= named - with_primary
+        # A table of recurrences or normals alone says nothing of the primaries.
+        if not with_primary:
+            register.in_doubt |= dict.fromkeys(named, table.origin)
     says: dict[str, bool] = {}
     for at in sample_columns if has_patients else {column, *sample_columns}:
         cells = table.column(at)
@@ -151,7 +153,6 @@ def _normals(reading: Reading) -> list[str]:
         name
         for name in sorted(reading.seen - reading.ids.register.patients)
         if (parts := _LIKE_A_NORMAL.fullmatch(name))
-        and not name.startswith("TCGA-")
         and not reading.seen.isdisjoint((parts[1], f"{parts[1]}{parts[2]}T{parts[3]}"))
     ]
     # Where IDs end in any letter, an N means nothing.

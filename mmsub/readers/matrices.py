@@ -291,7 +291,7 @@ def patients_of(
             continue
         check_id(name, f"{origin}: sample {position + 1}")
         patient = reading.patient_of(name, is_sample=is_sample)
-        if not is_sample and patient in reading.ids.register.without_primary:
+        if not is_sample and patient and reading.ids.register.lacks_primary(patient):
             reading.left_out.add(name)
         elif patient is not None and reading.wants(patient):
             positions.setdefault(patient, []).append(position)

@@ -50,6 +50,7 @@ class Register:
         listed_in: The table that lists each sample.
         is_primary: Whether a sample is a primary tumour, where some table says.
         without_primary: Patients of whom a table lists only other samples.
+        in_doubt: The patients of a table that lists no primary tumour at all, and that table.
     """
 
     patients: set[str] = field(default_factory=set)
@@ -58,6 +59,17 @@ class Register:
     listed_in: dict[str, str] = field(default_factory=dict)
     is_primary: dict[str, bool] = field(default_factory=dict)
     without_primary: set[str] = field(default_factory=set)
+    in_doubt: dict[str, str] = field(default_factory=dict)
+
+    def lacks_primary(self, patient: str) -> bool:
+        """True if a sample under the patient's own ID must be one that is no primary tumour."""
+        if patient in self.in_doubt:
+            raise MmsubError(
+                f"{self.in_doubt[patient]} lists no primary tumour, so the sample of {patient} in "
+                "another file may be none either. If it is none, list it under patient_ids.ignore. "
+                "If it is one, add a row for it to that table, or take the table out."
+            )
+        return patient in self.without_primary
 
 
 class PatientIds:
@@ -86,11 +98,11 @@ class PatientIds:
     def patient_of(self, name: str, *, is_sample: bool = True) -> str | None:
         """None for a sample that is no primary tumour, and for whatever is ignored."""
         written: str | None = clean(name)
-        if is_sample:
+        if is_sample and sample_key(name) not in self._ignored:
             written = self._owner(name)
             if self.is_left_out(name):
                 return None
-        if written is None or spell_id(name) in self._ignored:
+        if written is None or not self._ignored.isdisjoint((spell_id(name), sample_key(name))):
             return None
         patient = spell_id(written)
         if barcode := _BARCODE.fullmatch(patient):
@@ -134,7 +146,7 @@ class PatientIds:
         owners = set() if self.has_rules else register.owners.get(sample, set())
         is_patient = sample in register.patients
         if not owners or (is_patient and (len(owners) > 1 or sample in map(spell_id, owners))):
-            return None if sample in register.without_primary else clean(name)
+            return None if register.lacks_primary(sample) else clean(name)
         origin = register.listed_in[sample]
         if is_patient:
             raise MmsubError(

@@ -27,7 +27,7 @@ _CELLS_PER_BATCH = 4_000_000
 CHUNK_BYTES = 4 << 20
 _DEFLATE_MAX_EXPANSION = 1032
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _NOT_TABLES = {
     b"version https://git-lfs": "a Git LFS pointer, not the table. Run `git lfs pull`.",
     b"%PDF": "a PDF. Export the table as CSV.",

@@ -160,3 +160,10 @@ def test_summaries_in_another_language_are_named():
 @pytest.mark.parametrize("name", ["", "Unique patient"])
 def test_a_row_that_repeats_the_headings_words_is_no_patient(name):
     assert read(PATIENTS + f"{name},Age at diagnosis\n") == {"P1": [50], "P2": [60]}
+
+
+def test_a_table_without_any_primary_tumour_leaves_the_samples_in_doubt():
+    table = {"table": {"path": frame("sample_id,patient_id,sample_type\nS2,P2,Recurrence\n")}}
+    with pytest.raises(MmsubError, match="lists no primary tumour"):
+        read(None, ["P1", "P2"], table)
+    assert read(None, ["P1", "P2"], table | {"ignore": ["P2"]}) == {"P1": [0]}
