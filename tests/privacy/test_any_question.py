@@ -9,7 +9,6 @@ import pkgutil
 import types
 import typing
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +19,7 @@ from pydantic import BaseModel
 from mmsub import fusion
 from mmsub._util.errors import MmsubError
 from mmsub.federation import fixed_point
-from mmsub.federation.agreement import Agreement, Roster
+from mmsub.federation.agreement import TRAIN, Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Noise, PatientSum, Question, Scope, unflatten
 from mmsub.federation.refusal import Refusal
@@ -84,9 +83,9 @@ class Blind(Question):
 class OneSite:
     """A default gate, and a runner that records what it asks."""
 
-    def __init__(self, study, cohort, job):
+    def __init__(self, study, cohort, job, reused):
         card = POLICY.card(cohort.inputs, mask_key=KEY.public_key().public_bytes_raw().hex())
-        self.agreement = Agreement(study=study, sites={"a": card}, nonce="", job=job)
+        self.agreement = Agreement(study=study, sites={"a": card}, nonce="", job=job, reused=reused)
         self.roster, self.round_trips, self.bytes_sent = Roster(self.agreement), 0, Counter()
         site, self.asked = Site("a", study, cohort), []
         self.gate = Gate(site, self.agreement, policy=POLICY, mask_key=KEY, store=SiteStore())
@@ -251,16 +250,24 @@ def test_one_patient_decides_no_refusal_and_moves_no_answer_past_its_sensitivity
     random, answered, planned = np.random.default_rng(0), Counter(), set()
     exact = {type(q): q for q, _ in run_recording_totals(make_study(), make_cohort())[1]}
     for study, cohort in private_studies(synthetic, tmp_path):
-        for job in job_names():
-            whole = OneSite(study, cohort, job)
+        model = None
+        for job in sorted(job_names(), key=lambda name: name != TRAIN):
+            digests = {n: own.digest for n, own in model.modalities.items()} if model else {}
+            whole = OneSite(study, cohort, job, digests)
             plan = Plan(whole.agreement)
             try:
                 noises = list(plan.noise.values())
             except MmsubError:
+                break
+            if job == TRAIN:
+                model = plan.job.run(whole).model
+            elif planned.issuperset(plan.kinds.values()):
                 continue
-            # A job that needs more than its study is covered by the questions that are built.
-            with suppress(MmsubError):
-                plan.job.run(whole)
+            else:
+                # A job that works on a finished model gets the one just trained.
+                (replace(plan.job, model=model) if hasattr(plan.job, "model") else plan.job).run(
+                    whole
+                )
             donors = defaultdict(list, noise=noises)
             for question in whole.asked:
                 for name, value in question:
@@ -276,7 +283,7 @@ def test_one_patient_decides_no_refusal_and_moves_no_answer_past_its_sensitivity
                     questions += [exact[kind]] if kind in exact else []
             planned |= set(plan.kinds.values())
             pairs = [
-                (group, OneSite(study, larger, job), OneSite(study, smaller, job))
+                (group, OneSite(study, larger, job, digests), OneSite(study, smaller, job, digests))
                 for group, larger, smaller in neighbours(study, cohort, random)
             ]
             for question in questions:
