@@ -58,8 +58,9 @@ def distances(reference: ArrayBundle, cohort: Cohort, modality: str) -> Floats:
     found = np.full(len(cohort), np.nan)
     if len(cohort.inputs.get(modality, ())):
         scores = standardise(reference, cohort.inputs[modality].features)
-        # An embedding was cut to unit length, so its distance is already on a scale of one.
-        count = 1 if reference.meta.get("embedding") else np.isfinite(scores).sum(axis=1).clip(1)
+        # Version 0.1.0 cut a private embedding to unit length, and did not scale it.
+        is_unscaled = reference.meta.get("embedding") and (reference["scale"] == 1).all()
+        count = 1 if is_unscaled else np.isfinite(scores).sum(axis=1).clip(1)
         found[cohort.rows[modality]] = np.sqrt(np.nansum(scores**2, axis=1) / count)
     return found
 

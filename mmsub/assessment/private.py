@@ -1,120 +1,113 @@
-"""The assessment under differential privacy: one noisy release of coarse counts.
+"""The assessment under differential privacy: one noisy release of a few counts.
 
-A rare class has a dozen held-out patients, and the noise hides the one or two that a conformal
-quantile rests on. So the thresholds come mainly from the histogram over all patients: where 40
-have a probability near 0.05, two of them are expected to be of the class. That trusts the
-probabilities, so the labels can only lower a threshold, and the noise lowers it further.
+It gives a temperature, thresholds for the prediction sets, and the figures that can be read
+through the noise. The others are left undefined.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes, softmax
+from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes, log_prior, softmax
 from mmsub.assessment import distance
-from mmsub.assessment.calibration import Assessment, Calibration, name_of
-from mmsub.assessment.histograms import metrics_of
-from mmsub.assessment.scoring import (
-    HeldOutQuestion,
-    assessed_combinations,
-    check_reference,
-    usual_size,
-)
+from mmsub.assessment.binormal import CUTS, MIDDLES, Curves, fit_curves, logistic
+from mmsub.assessment.calibration import ALL, Assessment, Calibration, name_of
+from mmsub.assessment.intervals import Estimate, Z, mean_of_shares, proportion
+from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Attached, PatientSum, Steps, ask
+from mmsub.federation.question import PatientSum, Steps, ask
 from mmsub.federation.site import Site
-from mmsub.federation.terms import Terms
 from mmsub.learning.training import Training
 from mmsub.study import Study
 
-_EDGES = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.75, 1])
-_MIDDLES = (_EDGES[:-1] + _EDGES[1:]) / 2
-# How the squared sensitivity of a combination is shared. Each part of a row has at most length one.
-_SHARES = {"confusion": 0.25, "positives": 0.25, "everyone": 0.3, "gap": 0.15, "rise": 0.05}
-_DISTANCE_SHARE = 0.05
-# Doubling the sharpness raises the confidence by about 0.15, and seldom by more than this.
-_LARGEST_RISE = 0.35
-# What is expected of the sharpness beforehand, in doublings, and of one patient's gap.
-_SHARPNESS_VARIANCE, _GAP_VARIANCE = 0.5, 0.16
-_LIMIT_IN_MEAN_DISTANCES = 2
+# How a row's squared length is shared: for all that a patient has, and for each modality alone.
+_SHARES = {
+    "calls": 0.25,
+    "confidence": 0.05,
+    "positives": 0.45,
+    "negatives": 0.1,
+    "confusion": 0.15,
+}
+_SHARES_ALONE = {"calls": 0.5, "confidence": 0.1, "positives": 0.4}
+_ALONE = 0.25
+# Clipped gradients make light of confident mistakes, so private logits are too sharp.
+_USUAL_SHARPNESS = 0.7
+_ODDS_GROWTH = 1.25
+# What is expected beforehand of the log of the sharpness, and of one patient's overconfidence.
+_SHARPNESS_VARIANCE, _GAP_VARIANCE = 0.15, 0.16
+# Taking out a patient's own pull is an estimate. Its error counts as this variance for a patient.
+_PULL_VARIANCE = 0.15
+# Coarse bins and normal curves give an AUC to about 0.02, however many the patients.
+_AUC_VARIANCE, _TOP = 0.02**2, 0.95
+# A figure whose interval is wider says too little to be given.
+_WIDEST_INTERVAL = 0.4
+# Z-scores are about one in size, and nothing is released about their tails.
+_DISTANCE_LIMIT = 3
 _PATIENTS_PER_BLOCK = 1024
 
 
 class PrivateTallies(HeldOutQuestion, PatientSum):
-    """Half of a row is for `ALL`, and the other combinations share the rest.
+    """For each combination, its right and wrong calls, its confidence, and each class's own scores.
 
-    `gap` is the confidence less the accuracy, and `rise` what twice the sharpness adds to it.
+    The first also has each class's scores among the other patients, and the confusion matrix.
     """
 
     batched = True
 
-    references: dict[str, Attached]
-
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        for name, reference in self.references.items():
-            check_reference(reference, name, terms)
-
     def shapes(self, study: Study) -> Shapes:
-        count, classes, bins = len(self.combinations), len(study.classes), len(_MIDDLES)
+        count, classes, bins = len(self.combinations), len(study.classes), len(CUTS) + 1
         return {
-            "confusion": (count, classes, classes),
+            "calls": (count, 2),
+            "confidence": (count,),
             "positives": (count, classes, bins),
-            "everyone": (count, classes, bins),
-            "gap": (count,),
-            "rise": (count,),
-            "distances": (len(self.references),),
+            "negatives": (1, classes, bins),
+            "confusion": (1, classes, classes),
         }
 
     def sensitivity(self) -> float:
         return 1
 
-    def scales(self, study: Study) -> Arrays:
-        """The factor on each array, for each combination or modality."""
+    def scales(self, row: int) -> dict[str, float]:
+        """The factor on each array of one combination."""
         others = len(self.combinations) - 1
-        shares = np.array([1, *[1 / max(others, 1)] * others]) / (2 if others else 1)
-        lengths = {"everyone": math.sqrt(len(study.classes)), "rise": _LARGEST_RISE}
-        scales = {
-            name: np.sqrt(shares * share * (1 - _DISTANCE_SHARE)) / lengths.get(name, 1)
-            for name, share in _SHARES.items()
-        }
-        modalities = len(self.references)
-        return scales | {
-            "distances": np.full(modalities, _DISTANCE_SHARE / max(modalities, 1)) ** 0.5
-        }
+        budget = _ALONE / others if row else 1 - _ALONE * bool(others)
+        shares = _SHARES_ALONE if row else _SHARES
+        return {name: math.sqrt(budget * share) for name, share in shares.items()}
 
     def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
-        shapes, scales = self.shapes(site.study), self.scales(site.study)
-        far = [distance.distances(ref, site.cohort, name) for name, ref in self.references.items()]
-        picked = np.flatnonzero(chosen)
+        shapes, picked = self.shapes(site.study), np.flatnonzero(chosen)
         for start in range(0, len(picked), _PATIENTS_PER_BLOCK):
             block = picked[start : start + _PATIENTS_PER_BLOCK]
             parts = {name: np.zeros((len(block), *shape)) for name, shape in shapes.items()}
-            for column, combination in enumerate(self.combinations):
+            for row, combination in enumerate(self.combinations):
                 logits, labels, rows = self.scored(site, combination)
                 inside = np.isin(rows, block)
                 at = np.searchsorted(block, rows[inside])
-                for name, values in _patient_parts(logits[inside], labels[inside]).items():
-                    parts[name][at, column] = values * scales[name][column]
-            for column, found in enumerate(far):
-                scale = scales["distances"][column]
-                parts["distances"][:, column] = np.nan_to_num(found[block]).clip(max=1) * scale
+                found = _patient_parts(logits[inside], labels[inside])
+                for name, scale in self.scales(row).items():
+                    parts[name][at, row] = found[name] * scale
             yield np.hstack([part.reshape(len(block), -1) for part in parts.values()])
 
 
 def _patient_parts(logits: Floats, labels: Integers) -> Arrays:
-    probabilities, classes = softmax(logits), np.arange(logits.shape[1])
-    predicted, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
-    own = (labels[:, None] == classes)[..., None]
-    bins = np.searchsorted(_EDGES[1:-1], probabilities)[..., None] == np.arange(len(_MIDDLES))
+    """Each is at most one long. The confidence runs from -1, for a blind guess, to 1."""
+    probabilities, count = softmax(logits), logits.shape[1]
+    calls, own = probabilities.argmax(axis=1), np.eye(count)[labels][..., None]
+    bins = np.eye(len(CUTS) + 1)[np.searchsorted(logistic(CUTS), probabilities)]
     return {
-        "confusion": own & (predicted[:, None] == classes)[:, None],
-        "positives": own & bins,
-        "everyone": bins,
-        "gap": confidence - (predicted == labels),
-        "rise": (softmax(2 * logits).max(axis=1) - confidence).clip(0, _LARGEST_RISE),
+        "calls": np.column_stack([calls == labels, calls != labels]),
+        "confidence": 2 * _above_chance(probabilities.max(axis=1), count) - 1,
+        "positives": own * bins,
+        # Only high scores lower an AUC, and the roots of a patient's probabilities are one long.
+        "negatives": (1 - own) * bins * np.sqrt(probabilities)[..., None],
+        "confusion": own * np.eye(count)[calls][:, None],
     }
+
+
+def _above_chance[Share: (float, Floats)](share: Share, classes: int) -> Share:
+    return (classes * share - 1) / (classes - 1)
 
 
 def assess_privately(
@@ -124,32 +117,34 @@ def assess_privately(
     training: Training,
 ) -> Steps[Assessment]:
     study, noise = training.study, training.noise["assessment"]
-    combinations = tuple(n for n in assessed_combinations(training) if n.bit_count() <= 1)
+    alone = [n for n in assessed_combinations(training) if n.bit_count() == 1]
+    combinations = (ALL, *(alone if len(held_out) > 1 else ()))
     fields = HeldOutQuestion.fields_for(held_out, fusion, training, combinations)
-    question = PrivateTallies(**fields, references=dict(references), noise=noise)
-    total, scales = (yield from ask(question)), question.scales(study)
+    question = PrivateTallies(**fields, noise=noise)
+    total, shares = (yield from ask(question)), np.exp(log_prior(training.inventory.classes))
 
     sharpness, thresholds, found = [], [], {}
-    for row, (combination, patients) in enumerate(
-        zip(combinations, question.patients, strict=True)
-    ):
-        counts = {name: total[name][row] / scales[name][row] for name in _SHARES}
-        deviations = {name: noise.multiplier / scales[name][row] for name in _SHARES}
-        sharpness.append(_sharpness(counts, deviations["gap"], patients))
-        thresholds.append(_thresholds(counts, deviations, study.coverage))
-        seen, own = counts["everyone"].sum(axis=0), counts["positives"].sum(axis=0)
-        counts["reliability"] = np.array([seen, seen * _MIDDLES, own])
-        found[name_of(combination, training.modalities)] = metrics_of(
-            counts, study.classes, deviations
-        )
+    for row, combination in enumerate(combinations):
+        scales = question.scales(row)
+        counts = {name: total[name][row] / scale for name, scale in scales.items()}
+        deviations = {name: training.deviation(noise) / scale for name, scale in scales.items()}
+        patients = _patients(question.patients[row], counts["calls"].sum(), deviations["calls"])
+        sharpness.append(_sharpness(counts, deviations, patients, len(shares)))
+        curves = [
+            fit_curves(
+                histogram,
+                deviation=deviations["positives"],
+                patients=share * patients,
+                share=share,
+                sharpness=sharpness[-1],
+            )
+            for histogram, share in zip(counts["positives"], shares, strict=True)
+        ]
+        thresholds.append(logistic(np.array([own.quantile(1 - study.coverage) for own in curves])))
+        doubt = _PULL_VARIANCE * patients * (noise.group == "all")
+        figures = _figures(counts, deviations, curves, shares * patients, doubt)
+        found[name_of(combination, training.modalities)] = _as_metrics(*figures, study.classes)
 
-    limited = {}
-    for column, name in enumerate(references):
-        expected = training.inventory.patients(name) / study.inner_folds
-        # Raised by the noise, because a limit that is too low would flag everybody.
-        summed = max(total["distances"][column], 0) + 1.5 * noise.multiplier
-        mean = summed / scales["distances"][column] / expected
-        limited[name] = distance.with_limit(references[name], _LIMIT_IN_MEAN_DISTANCES * mean)
     calibration = Calibration(
         np.array(combinations),
         np.array(sharpness),
@@ -157,25 +152,120 @@ def assess_privately(
         np.ones(len(sharpness)),
         usual_size(training),
     )
+    limited = {name: distance.with_limit(own, _DISTANCE_LIMIT) for name, own in references.items()}
     return Assessment(calibration, limited, found)
 
 
-def _sharpness(counts: Arrays, deviation: float, patients: int) -> float:
-    """Make the mean confidence the accuracy, as far as the noise and the few patients allow."""
-    rise = np.clip(counts["rise"], 0.1 * patients, 0.2 * patients)
-    variance = deviation**2 + _GAP_VARIANCE * patients
-    return float(2 ** (-counts["gap"] * rise / (rise**2 + variance / _SHARPNESS_VARIANCE)))
+def _patients(counted: int, called: float, deviation: float) -> float:
+    """The calls count the patients better than the inventory, unless they are mostly noise."""
+    trust = 1 / (1 + 2 * (deviation / max(0.1 * counted, 1)) ** 2)
+    return max(trust * called + (1 - trust) * counted, 1)
 
 
-def _thresholds(counts: Arrays, deviations: Mapping[str, float], coverage: float) -> Floats:
-    """For each class, the probability below which its allowed misses are used up."""
-    expected = (counts["everyone"] * _MIDDLES).cumsum(axis=1)
-    expected += deviations["everyone"] * np.sqrt((_MIDDLES**2).cumsum())
-    seen = counts["positives"].cumsum(axis=1)
-    seen -= deviations["positives"] * np.sqrt(np.arange(1, len(_MIDDLES) + 1))
-    missed = np.maximum.accumulate(np.maximum(expected, seen).clip(1e-6), axis=1)
-    sizes = (counts["confusion"].sum(axis=1) + counts["everyone"] @ _MIDDLES) / 2
-    allowed = (1 - coverage) * sizes
-    return np.array(
-        [np.interp(most, [0, *below], _EDGES) for most, below in zip(allowed, missed, strict=True)]
+def _sharpness(
+    counts: Arrays, deviations: Mapping[str, float], patients: float, classes: int
+) -> float:
+    """Make the mean confidence the accuracy, as far as the noise and the few patients allow.
+
+    Above chance, the odds of the confidence grow about as a power of the sharpness.
+    """
+    accuracy = _above_chance(proportion(*counts["calls"]).value, classes)
+    confidence = (1 + float(counts["confidence"]) / patients) / 2
+    both = np.clip([accuracy, confidence], 0.03, 0.97)
+    wanted, given = np.log(both / (1 - both)) / _ODDS_GROWTH
+    variance = (_GAP_VARIANCE * patients + deviations["calls"] ** 2 / 2) / (1 - 1 / classes) ** 2
+    variance = (variance + deviations["confidence"] ** 2 / 4) / patients**2
+    variance /= (_ODDS_GROWTH * both.mean() * (1 - both.mean())) ** 2
+    trust = _SHARPNESS_VARIANCE / (_SHARPNESS_VARIANCE + variance)
+    return math.exp(trust * (wanted - given)) * _USUAL_SHARPNESS ** (1 - trust)
+
+
+type _Figures = tuple[dict[str, Estimate | None], dict[str, Sequence[Estimate]], Floats, Any]
+
+
+def _figures(
+    counts: Arrays,
+    deviations: Mapping[str, float],
+    curves: Sequence[Curves],
+    sizes: Floats,
+    doubt: float,
+) -> _Figures:
+    """Overall figures, those of each class, the classes' sizes, and the confusion matrix."""
+    variance = deviations["calls"] ** 2 + doubt
+    overall: dict[str, Estimate | None] = {
+        "accuracy": proportion(*counts["calls"], noise=(variance, variance))
+    }
+    if "confusion" not in counts:
+        return overall, {}, sizes, None
+    confusion, cell, count = counts["confusion"], deviations["confusion"] ** 2, len(sizes)
+    recall, precision = (
+        [
+            proportion(right, summed - right, (cell + doubt / count, (count - 1) * cell))
+            for right, summed in zip(confusion.diagonal(), confusion.sum(axis=axis), strict=True)
+        ]
+        for axis in (1, 0)
     )
+    aucs = [
+        _auc(*own, deviation=deviations["negatives"])
+        for own in zip(curves, counts["negatives"], sizes.sum() - sizes, strict=True)
+    ]
+    overall["balanced_accuracy"] = mean_of_shares(recall, count)
+    overall["macro_auc"] = mean_of_shares(aucs, count)
+    is_readable = all(map(_readable, recall))
+    shown = np.rint(confusion).clip(0).astype(int).tolist() if is_readable else None
+    return overall, {"recall": recall, "precision": precision, "auc": aucs}, sizes, shown
+
+
+def _auc(curves: Curves, negatives: Floats, others: float, *, deviation: float) -> Estimate:
+    """Each of the `others` takes from the AUC the share of the class that scores lower."""
+    beaten = curves.below(MIDDLES)
+    # Above nearly all of the class there is little but noise.
+    costs = beaten * (curves.weights @ beaten < _TOP) / np.sqrt(logistic(MIDDLES)) / others
+    aucs = 1 - costs @ negatives
+    mean = curves.weights @ aucs
+    variance = curves.weights @ ((aucs - mean) ** 2 + deviation**2 * (costs**2).sum(axis=1))
+    value, reach = float(np.clip(mean, 0, 1)), Z * math.sqrt(variance + _AUC_VARIANCE)
+    return Estimate(value, max(value - reach, 0), min(value + reach, 1))
+
+
+def _readable(found: Estimate | None) -> Estimate | None:
+    return found if found and found.high - found.low <= _WIDEST_INTERVAL else None
+
+
+def _as_metrics(
+    overall: Mapping[str, Estimate | None],
+    of_classes: Mapping[str, Sequence[Estimate]],
+    sizes: Floats,
+    confusion: Any,
+    classes: Sequence[str],
+) -> dict[str, Any]:
+    """The keys of `metrics_of`. The accuracy is always given."""
+    shown = {name: _readable(overall.get(name)) for name in ("balanced_accuracy", "macro_auc")}
+    shown |= {"accuracy": overall["accuracy"], "log_loss": None}
+    by_class = {
+        name: {
+            label: own
+            for label, own in zip(classes, of_classes.get(name, ()), strict=False)
+            if _readable(own)
+        }
+        for name in ("recall", "precision", "auc")
+    }
+    return {
+        "patients": round(sizes.sum()),
+        "class_counts": dict(zip(classes, map(round, sizes.tolist()), strict=True)),
+        **{name: found and found.value for name, found in shown.items()},
+        "calibration_error": None,
+        **{
+            name: {label: found[label].value if label in found else None for label in classes}
+            for name, found in by_class.items()
+        },
+        "confusion": confusion,
+        "intervals": {
+            **{name: found and found.interval for name, found in shown.items()},
+            **{
+                name: {label: own.interval for label, own in found.items()}
+                for name, found in by_class.items()
+            },
+        },
+        "curves": {"roc": {}, "reliability": []},
+    }

@@ -22,6 +22,10 @@ ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model fo
 DataOption = Annotated[Path, typer.Option("--data", help="A data file: where your files are.")]
 OutFolderOption = Annotated[Path, typer.Option("--out", help="The folder to write to.")]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
+PriorOption = Annotated[
+    Path | None,
+    typer.Option("--prior", metavar="MODEL", help="A model trained on public data, to start from."),
+]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a study key. Can be repeated."),

@@ -11,7 +11,7 @@ def describe(agreement: Agreement, site: str) -> str:
     """What leaves `site` under the agreement, what protects it, and who else takes part."""
     plan = Plan(agreement)
     sections = {
-        "The study": [plan.job.purpose(agreement.study), *_reuse(agreement)],
+        "The study": [plan.job.purpose(agreement.study), *_reuse(agreement), *_prior(agreement)],
         "The sites": [_site(name, card, name == site) for name, card in agreement.sites.items()],
         "The data that it uses here": _data(agreement, site),
         "What leaves this site": _releases(plan, site),
@@ -40,6 +40,14 @@ def _reuse(agreement: Agreement) -> list[str]:
         "training revealed comes on top of what this run does."
         for name, digest in agreement.reused.items()
     ]
+
+
+def _prior(agreement: Agreement) -> list[str]:
+    start = (
+        f"It starts from a model that is said to be public (digest {agreement.prior!s:.24})."
+        " This site cannot check what that model was trained on, and no epsilon here covers it."
+    )
+    return [start] if agreement.prior else []
 
 
 def _site(name: str, card: SiteCard, own: bool) -> str:

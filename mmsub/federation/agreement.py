@@ -47,6 +47,7 @@ class Agreement(Settings):
         nonce: Tells it from other runs of the same study by the same sites.
         job: A module of `mmsub.jobs`.
         reused: The digest of each modality's finished model that the job takes as it is.
+        prior: The digest of the public model that a training starts from.
     """
 
     study: Study
@@ -56,6 +57,7 @@ class Agreement(Settings):
     reused: dict[ModalityName, Digest] = Field(
         default_factory=dict, max_length=MAX_MODALITIES, exclude_if=lambda reused: not reused
     )
+    prior: Digest | None = Field(default=None, exclude_if=lambda prior: prior is None)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -22,6 +22,9 @@ from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
 from mmsub.study.plugins import FusionSettings, ModelSettings, Plugin
 
+# In a held-out model's `meta`: only the held-out fold may test it, whatever the study's group.
+SPLIT = "split"
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -76,6 +79,10 @@ class Model(ModelSettings):
     ) -> Floats:
         """Logits of patients who were held out, given their inner folds."""
         return self.logits(held_out, inputs, study)
+
+    def own_pull(self, held_out: ArrayBundle, inputs: Inputs, labels: Integers) -> Floats | float:
+        """What each patient's own label added to those logits, where nobody could be held out."""
+        return 0
 
     def check_private_size(self, modality: str, study: Study, width: int) -> None:
         """Raise if it is too large for differential privacy on `width` features: 0 if unknown."""
@@ -164,6 +171,7 @@ def compute_outputs(
             logits[rows, column] = model.logits(bundle, inputs, study)
         else:
             logits[rows, column] = model.held_out_logits(bundle, inputs, folds[rows], study)
+            logits[rows, column] -= model.own_pull(bundle, inputs, cohort.labels[rows])
         if fusion_of(study).needs_representations:
             represented = model.represent(bundle, inputs, study)
             representations[name] = np.zeros((len(cohort), represented.shape[1]), np.float32)
@@ -181,9 +189,13 @@ class HeldOut:
     rows: Integers
 
 
+def has_split(held_out: Mapping[str, ArrayBundle]) -> bool:
+    return any(SPLIT in bundle.meta for bundle in held_out.values())
+
+
 def held_out_at(site: Site, held_out: Mapping[str, ArrayBundle]) -> HeldOut:
     def compute() -> HeldOut:
-        chosen = site.members(site.study.held_out_group)
+        chosen = site.members("held_out" if has_split(held_out) else site.study.held_out_group)
         chosen = chosen & site.cohort.present(tuple(held_out)).any(axis=1)
         cohort = site.cohort.select(chosen)
         outputs = compute_outputs(site.study, held_out, cohort, folds=site.folds[chosen])

@@ -27,6 +27,14 @@ def scaling_specs(sent: ArrayBundle, width: int, *, index: str = "kept") -> dict
     return specs | {name: spec for name, spec in optional.items() if name in sent}
 
 
+def scaling_of(fitted: ArrayBundle) -> ArrayBundle:
+    """The part of a linear model that `prepare` takes."""
+    arrays = {key: fitted[key] for key in ("kept", "mean", "scale", "precision") if key in fitted}
+    return ArrayBundle(
+        arrays, {key: value for key, value in fitted.meta.items() if key != "penalty"}
+    )
+
+
 def standardise(scaling: ArrayBundle, features: Floats) -> Floats:
     """Z-scores of the features that are kept. Missing values stay NaN."""
     if scaling.meta.get("embedding"):

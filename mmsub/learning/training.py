@@ -10,6 +10,7 @@ import numpy as np
 from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes
 from mmsub._util.errors import MmsubError
 from mmsub.federation.agreement import Roster
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import (
     Kinds,
     Noise,
@@ -149,25 +150,46 @@ class PatientCounts(PatientSum):
         yield np.hstack(parts)[chosen].astype(np.float32)
 
 
-STARTING_QUESTIONS: Kinds = (LayoutBits, PatientCounts)
+class PrivateCounts(PatientCounts):
+    """Only the counts that a private training needs, so that each has less noise."""
+
+    batched = True
+
+    def shapes(self, study: Study) -> Shapes:
+        count = len(self.modalities)
+        return {"classes": (len(study.classes),), "holders": (count,), "combinations": (2**count,)}
+
+    def sensitivity(self) -> float:
+        return 1
+
+    def scales(self) -> dict[str, float]:
+        """The factor on each array."""
+        shares = {"classes": 0.4, "holders": 0.35 / len(self.modalities), "combinations": 0.25}
+        return {name: math.sqrt(share) for name, share in shares.items()}
+
+    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
+        present = site.cohort.present(self.modalities)[chosen]
+        numbers = combination_numbers(present)
+        parts = {
+            "classes": site.cohort.labels[chosen, None] == np.arange(len(site.study.classes)),
+            "holders": present,
+            "combinations": numbers[:, None] == np.arange(2 ** present.shape[1]),
+        }
+        yield np.hstack([parts[name] * scale for name, scale in self.scales().items()])
 
 
-def take_inventory(layouts: Mapping[str, FeatureSchema], noise: Noise | None) -> Steps[Inventory]:
+STARTING_QUESTIONS: Kinds = (LayoutBits, PatientCounts, PrivateCounts)
+
+
+def take_inventory(
+    study: Study, layouts: Mapping[str, FeatureSchema], noise: Noise | None
+) -> Steps[Inventory]:
     modalities = tuple(layouts)
-    question = PatientCounts(modalities=modalities, noise=noise)
-    total = yield from ask(question)
     if noise:
-        # Most combinations have nobody, and their noise would otherwise add up to many patients.
-        deviation = noise.multiplier * question.sensitivity()
-        faint = total["combinations"] < min(2 * deviation, total["combinations"][1:].max())
-        shares = np.where(faint, 0, total["combinations"].clip(1))
-        shares[0] = 0
-        # The class counts give the number of held-out patients with less noise than these do.
-        held_out = total["classes"][-1].sum() / total["folds"].shape[1]
-        total["combinations"] = held_out * shares / shares.sum()
+        total = yield from _count_privately(study, modalities, noise)
+    else:
+        total = yield from ask(PatientCounts(modalities=modalities))
     counts = {name: np.rint(values).clip(0).astype(np.int64) for name, values in total.items()}
-    # Noise must not give a modality more patients than the study has.
-    counts["classes"] = np.minimum(counts["classes"], counts["classes"][-1])
     return Inventory(
         layouts=layouts,
         classes=counts["classes"][-1],
@@ -177,6 +199,28 @@ def take_inventory(layouts: Mapping[str, FeatureSchema], noise: Noise | None) ->
     )
 
 
+def _count_privately(study: Study, modalities: tuple[str, ...], noise: Noise) -> Steps[Arrays]:
+    """What `PatientCounts` gives, with the same class shares for each modality, and equal folds."""
+    question = PrivateCounts(modalities=modalities, noise=noise)
+    total, scales = (yield from ask(question)), question.scales()
+    classes, holders, combinations = (total[name] / scale for name, scale in scales.items())
+    patients = max(classes.sum(), 0)
+    # A class that the noise has emptied would never be called.
+    classes = classes.clip(0) + noise.multiplier / scales["classes"] / 4
+    # Most combinations have nobody, and their noise would otherwise add up to many patients.
+    deviation = noise.multiplier / scales["combinations"]
+    faint = combinations < min(2 * deviation, combinations[1:].max())
+    shares = np.where(faint, 0, combinations.clip(1))
+    shares[0] = 0
+    sizes = np.append(holders.clip(0, patients) if len(holders) > 1 else patients, patients)
+    held_out = patients if study.held_out_group == "all" else patients / study.inner_folds
+    return {
+        "classes": np.outer(sizes, classes / classes.sum()),
+        "folds": np.outer(sizes[:-1], np.full(study.inner_folds, 1 / study.inner_folds)),
+        "combinations": held_out * shares / shares.sum(),
+    }
+
+
 @dataclass(frozen=True)
 class Training:
     """Handed to every model and fusion.
@@ -184,12 +228,16 @@ class Training:
     Attributes:
         noise: The plan under differential privacy, and otherwise empty. Its keys are `inventory`,
             `assessment`, `fusion.<release>` and `modalities.<modality>.<release>`.
+        starts: A public linear model to begin at, for each modality that has one.
+        start_bias: The same for the fusion's bias.
     """
 
     study: Study
     roster: Roster
     inventory: Inventory
     noise: Mapping[str, Noise]
+    starts: Mapping[str, ArrayBundle] = field(default_factory=dict)
+    start_bias: Floats | None = None
 
     @property
     def modalities(self) -> tuple[str, ...]:
@@ -197,7 +245,14 @@ class Training:
         return tuple(self.inventory.layouts)
 
     def expected_training_patients(self, modality: str) -> int:
-        return round(self.inventory.patients(modality) * (1 - 1 / self.study.inner_folds))
+        share = 1 if self.study.held_out_group == "all" else 1 - 1 / self.study.inner_folds
+        return round(self.inventory.patients(modality) * share)
+
+    def deviation(self, noise: Noise, modalities: tuple[str, ...] = ()) -> float:
+        """The noise in a total of sensitivity one. The sites that do not collude add all of it."""
+        sites, privacy = len(self.roster.holders(modalities)), self.study.privacy
+        honest = max(sites - privacy.colluding_sites, 1) if privacy.masks else 1
+        return noise.multiplier * math.sqrt(sites / honest)
 
     def own_combinations(self) -> list[int]:
         """Those that get totals of their own: single modalities first, then the commonest."""
@@ -229,5 +284,6 @@ def start_training(
     """Layouts have a round of their own, so that sites whose files do not fit spend no privacy."""
     layouts = runner.run("layouts", agree_on_layouts(modalities))
     check_layouts(layouts)
-    inventory = runner.run("inventory", take_inventory(layouts, noise.get("inventory")))
-    return Training(runner.agreement.study, runner.roster, inventory, noise)
+    study = runner.agreement.study
+    inventory = runner.run("inventory", take_inventory(study, layouts, noise.get("inventory")))
+    return Training(study, runner.roster, inventory, noise)

@@ -65,12 +65,12 @@ def model_card(
         markdown_table(("Class", "Patients"), record["patients"].items()),
         markdown_table(("Modality", "Model", "Patients"), modalities),
         "## Metrics",
-        "Out-of-fold, from the sites' totals, with 95% intervals. The modality models did not see "
-        "these patients. The fusion and the calibration were fitted on them, which flatters them.",
+        f"{who_was_tested(study)} Ranges are 95% intervals.",
         *([MEMORISING] if may_memorise(study) else []),
         markdown_table(("Modalities", *tested, "Accuracy", "Macro-AUC"), results),
         "## Privacy",
         " ".join(privacy_statement(record)) + " This folder holds no patient's ID or record.",
+        *(["## Public start", _prior(record["prior"])] if record["prior"] else []),
         "## Pretrained weights",
         markdown_table(("Modality", "Weights", "Licence"), weights) if weights else "None.",
     ]
@@ -107,6 +107,26 @@ def recalibrated_card(card: str, record: Mapping[str, Any], before: Mapping[str,
         card,
     ]
     return "\n\n".join(paragraphs)
+
+
+def who_was_tested(study: Study) -> str:
+    if study.is_tested_in_sample:
+        return (
+            "The figures are in-sample, and made from the sites' totals alone. Every patient was "
+            "trained on, so an estimate of each one's own pull on the models was taken out first."
+        )
+    return (
+        "The figures are out-of-fold, and made from the sites' totals alone. The modality models "
+        "did not see these patients. The fusion and the calibration were fitted on them, which "
+        "flatters them."
+    )
+
+
+def _prior(digest: str) -> str:
+    return (
+        f"The training started from the model with the digest `{digest}`. This model also "
+        "reflects that one's patients, and no ε on this card covers them."
+    )
 
 
 def _pretrained(

@@ -36,6 +36,10 @@ def size(count: float) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
+def undefined(found: Mapping[str, Any]) -> str:
+    return TOO_NOISY if is_noisy(found) else UNDEFINED
+
+
 def auc(found: Mapping[str, Any], label: str | None = None) -> str:
     """A class's AUC, or their mean. One that noise pushed past 1 must not read as perfect."""
     if is_noisy(found) and any(
@@ -47,6 +51,6 @@ def auc(found: Mapping[str, Any], label: str | None = None) -> str:
 
 def with_interval(found: Mapping[str, Any], name: str, write: Callable[[float], str]) -> str:
     if found[name] is None:
-        return UNDEFINED
+        return undefined(found)
     value = auc(found) if name == "macro_auc" else write(found[name])
     return f"{value} ({' to '.join(map(write, found['intervals'][name]))})"

@@ -10,7 +10,7 @@ from mmsub._util.arrays import Integers
 from mmsub.assessment.calibration import ALL_NAME, Assessment, name_of
 from mmsub.assessment.scoring import may_memorise
 from mmsub.learning.base import model_of
-from mmsub.report.card import MEMORISING
+from mmsub.report.card import MEMORISING, who_was_tested
 from mmsub.report.charts import Chart, training_curve
 from mmsub.report.numbers import UNDEFINED, decimal, is_noisy, percent, size
 from mmsub.report.page import write_page
@@ -52,7 +52,9 @@ def write_report(
         private=private,
         meaning=epsilon_in_words(record) if private else "",
         memorising=MEMORISING if may_memorise(model.study) else "",
-        counts=_counts(record["patients"], counts),
+        tested=who_was_tested(model.study),
+        all_name=ALL_NAME,
+        counts=_counts(record["patients"], counts, by_class=not private or bool(evaluation)),
         figures=assessment.figures,
         fused=assessment.figures[ALL_NAME],
         losses=losses or _losses_from_totals(tuple(model.modalities), assessment.figures),
@@ -73,9 +75,13 @@ def write_report(
     )
 
 
-def _counts(everyone: Mapping[str, int], counts: Mapping[str, Integers]) -> Table:
-    rows = {"any modality": np.array([*everyone.values()]), **counts}
-    cells = [[name, *row.tolist(), int(row.sum())] for name, row in rows.items()]
+def _counts(
+    everyone: Mapping[str, int], counts: Mapping[str, Integers], *, by_class: bool
+) -> Table:
+    """A private training does not count each modality's patients by class."""
+    cells: list[list[Any]] = [["any modality", *everyone.values(), sum(everyone.values())]]
+    for name, row in counts.items():
+        cells.append([name, *(row.tolist() if by_class else [""] * len(row)), int(row.sum())])
     return Table(["Patients with", *everyone, "Total"], cells)
 
 

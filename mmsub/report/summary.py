@@ -23,9 +23,11 @@ def summary(found: Mapping[str, Any], counts: Mapping[str, int] | None = None) -
 
 def never_called(found: Mapping[str, Any]) -> list[str]:
     """Noisy counts cannot show it."""
+    if is_noisy(found):
+        return []
     calls = map(sum, zip(*found["confusion"], strict=True))
     classes = zip(found["class_counts"], calls, strict=True)
-    return [] if is_noisy(found) else [name for name, called in classes if not called]
+    return [name for name, called in classes if not called]
 
 
 def never_called_warning(found: Mapping[str, Any]) -> str:
@@ -58,6 +60,8 @@ def _against_guessing(found: Mapping[str, Any], counts: Mapping[str, int]) -> st
 
 def _weakest_class(found: Mapping[str, Any]) -> str:
     recalls = {name: recall for name, recall in found["recall"].items() if recall is not None}
+    if not found["confusion"]:
+        return ""
     if not recalls or recalls[weakest := min(recalls, key=recalls.__getitem__)] == 1:
         return ""
     classes = list(found["recall"])

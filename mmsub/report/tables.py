@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mmsub.report.numbers import UNDEFINED, auc, decimal, is_noisy, percent, points
+from mmsub.report.numbers import UNDEFINED, auc, decimal, is_noisy, percent, points, undefined
 
 type Figures = Mapping[str, Any]
 
@@ -40,7 +40,9 @@ def figure(found: Figures, name: str, label: str | None = None) -> Cell:
     value, interval = found[name], found["intervals"].get(name)
     if label is not None:
         value, interval = value[label], interval.get(label)
-    if "auc" in name and value is not None:
+    if value is None:
+        return Cell(undefined(found) if "log_loss" in found else UNDEFINED)
+    if "auc" in name:
         return estimate(value, interval, decimal)._replace(text=auc(found, label))
     return estimate(
         value, interval, decimal if name in ("log_loss", "calibration_error") else percent

@@ -124,9 +124,17 @@ class Study(Settings):
 
     @property
     def held_out_group(self) -> Group:
-        """The patients who have held-out logits, and on whom the fusion is fitted."""
+        """The patients who have held-out logits, and on whom the fusion is fitted.
+
+        Under differential privacy, `all` means that each patient's own pull is taken out.
+        """
         cross_fitted = all(modality.model.cross_fitted for modality in self.modalities.values())
-        return "all" if cross_fitted and self.privacy.epsilon is None else "held_out"
+        return "all" if cross_fitted else "held_out"
+
+    @property
+    def is_tested_in_sample(self) -> bool:
+        """Whether a training's own figures are on patients that its models were fitted on."""
+        return self.privacy.epsilon is not None and self.held_out_group == "all"
 
 
 type StudyLike = Study | Mapping[str, Any] | Path | str

@@ -1,13 +1,14 @@
 """What a run keeps outside the model folder, so that the fusion can be fitted again later."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import replacing
 from mmsub._util.stored import read_stored_json, stored_json
-from mmsub.learning.base import Trained
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.learning.base import SPLIT, Trained
 from mmsub.learning.training import FeatureSchema
 from mmsub.study import Study
 from mmsub.trained.model_folder import load_bundles, load_model, save_bundles
@@ -58,4 +59,14 @@ def load_earlier(run: Path, study: Study) -> Earlier:
         and study.modalities[name].model_dump(exclude=incidental)
         == before.modalities[name].model_dump(exclude=incidental)
     }
+    if study.is_tested_in_sample:
+        models = {name: _marked(model) for name, model in models.items()}
     return Earlier(models, {name: model.layouts[name] for name in models})
+
+
+def _marked(model: Trained) -> Trained:
+    """A private model with no `pull` to take out can be tested only on the fold that it left."""
+    if "pull" in model.held_out:
+        return model
+    held_out = ArrayBundle(model.held_out.arrays, model.held_out.meta | {SPLIT: True})
+    return replace(model, held_out=held_out)

@@ -130,16 +130,20 @@ class Coordinator(CoordinatorFolder):
         overrides: Mapping[str, Any] | None = None,
         again: bool = False,
         start_from: Path | str | None = None,
+        prior: Path | str | None = None,
     ) -> Agreement:
         """Write the agreement between the enrolled sites, for each of them to approve.
 
         If neither the study nor the sites have changed it stays as it is, unless `again` asks for
         another training of the last agreement's study. With `start_from`, the sites approve
-        reusing that run's models for the modalities that are unchanged.
+        reusing that run's models for the modalities that are unchanged. `prior` is a public
+        model to start from, of which the folder keeps a copy.
         """
         from mmsub.jobs.train import Train
         from mmsub.jobs.train.checks import held_modalities
+        from mmsub.jobs.train.prior import as_prior
         from mmsub.jobs.train.stages import reused_digests
+        from mmsub.trained.model_folder import load_model
         from mmsub.trained.run_state import load_earlier
 
         sites, invitation = self.register.sites, self.invitation
@@ -153,6 +157,12 @@ class Coordinator(CoordinatorFolder):
         chosen = _deployed_study(last if study is None else study, overrides)
         reused = reused_digests(load_earlier(Path(start_from), chosen) if start_from else None)
         values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16), "reused": reused}
+        if prior is None and again and current and current.prior:
+            prior = self.prior_folder(current.prior)
+        if prior is not None:
+            public = load_model(prior)
+            values["prior"] = digest = as_prior(public, chosen).digest
+            public.save(self.prior_folder(digest))
         agreement = parse_settings(Agreement, values, origin="The agreement")
         held = held_modalities(chosen, Roster(agreement))
         if chosen.privacy.epsilon is not None:

@@ -32,6 +32,9 @@ class CoordinatorFolder:
         self.invitation_file = self.folder / "invitation.json"
         self.agreement_file = self.folder / "agreement.json"
 
+    def prior_folder(self, digest: str) -> Path:
+        return self.folder / "priors" / digest[:24]
+
     @property
     def register(self) -> Register:
         return Register.load(self.register_file)

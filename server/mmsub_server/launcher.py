@@ -25,10 +25,11 @@ from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.federation.refusal import Code
 from mmsub.jobs.train import Train
 from mmsub.jobs.train.checks import held_modalities
+from mmsub.jobs.train.prior import load_prior
 from mmsub.jobs.train.stages import OUTPUTS, check_reuse, write_results
 from mmsub.settings import unknown_name
 from mmsub.trained.model_folder import load_model
-from mmsub.trained.run_state import Earlier, load_earlier
+from mmsub.trained.run_state import load_earlier
 from mmsub_server.certificates import check_certificate
 from mmsub_server.federation import Exchange, Federation, content_of
 from mmsub_server.folder import CoordinatorFolder
@@ -165,6 +166,9 @@ def launch(
             check_outputs(outputs, overwrite=overwrite or out == reached.out)
             earlier = load_earlier(Path(start_from), agreement.study) if start_from else None
             check_reuse(agreement, earlier)
+            prior = None
+            if agreement.prior:
+                prior = load_prior(coordinator.prior_folder(agreement.prior), agreement.study)
             cards = _taking_part(agreement, without, reached.sites)
         if cards:
             watch = Watch(coordinator, cards, board)
@@ -174,7 +178,7 @@ def launch(
                     federation = partial(
                         Federation, grid, agreement, sites=cards, nodes=nodes, on_wait=watch
                     )
-                    nodes = _train(federation, earlier, out, reached)
+                    nodes = _train(federation, Train(earlier, prior), out, reached)
                 _release(Exchange(grid, f"query.{FAREWELL}"), nodes, watch, out, reached)
         board.post(stage="finished", round=None, awaited=[], note=f"The results are in {out}.")
     if wanted and wanted != out:
@@ -184,7 +188,7 @@ def launch(
 
 def _train(
     make_federation: Callable[..., Federation],
-    earlier: Earlier | None,
+    job: Train,
     out: Path,
     reached: Milestones,
 ) -> dict[str, int]:
@@ -194,7 +198,7 @@ def _train(
         federation.call_roll()
         log.info("Every site is here. Training.")
         reached.note(sites=tuple(federation.roster.cards))
-        outcome = Train(earlier).run(federation)
+        outcome = job.run(federation)
     reached.note(out=out)
     write_results(outcome, out)
     sync(*(out / name for name in OUTPUTS), out)

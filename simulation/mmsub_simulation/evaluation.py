@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from mmsub.data.cohort import Cohort, inner_folds
 from mmsub.data.data_file import DataLike, load_data
 from mmsub.data.loading import read_cohort
 from mmsub.federation.agreement import Roster
+from mmsub.jobs.train.prior import Prior, load_prior
 from mmsub.jobs.train.stages import Outcome, train
 from mmsub.learning.outputs import Outputs, combination_names, combination_numbers
 from mmsub.report.charts import logit_maps
@@ -128,7 +130,9 @@ class Tested:
             self._uncertain[name] = np.zeros(len(self._labels), bool)
 
 
-def train_folds(study: Study, cohort: Cohort, fold_of: Integers) -> Iterator[Outcome]:
+def train_folds(
+    study: Study, cohort: Cohort, fold_of: Integers, prior: Prior | None = None
+) -> Iterator[Outcome]:
     """In the order of the folds, each trained without that fold's patients."""
     folds = int(fold_of.max()) + 1
     workers = min(folds, cpu_count(), len(set(cohort.sites or ())) // _SITES_PER_WORKER)
@@ -136,13 +140,13 @@ def train_folds(study: Study, cohort: Cohort, fold_of: Integers) -> Iterator[Out
     if study.uses_networks:
         workers = 1
     return Parallel(max(workers, 1), return_as="generator", max_nbytes=None)(
-        delayed(_train)(study, cohort.select(fold_of != fold), fold) for fold in range(folds)
+        delayed(_train)(study, cohort.select(fold_of != fold), fold, prior) for fold in range(folds)
     )
 
 
-def _train(study: Study, cohort: Cohort, fold: int) -> Outcome:
+def _train(study: Study, cohort: Cohort, fold: int, prior: Prior | None) -> Outcome:
     try:
-        return federate(open_gates(study, cohort), train)
+        return federate(open_gates(study, cohort, prior=prior), partial(train, prior=prior))
     except MmsubError as error:
         raise MmsubError(
             f"With the patients of fold {fold} held out, training stops. If mmsub simulate works, "
@@ -167,24 +171,27 @@ def evaluate(
     by: FoldsBy = "patient",
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    prior: Path | str | None = None,
     alone: bool = False,
     overwrite: bool = False,
 ) -> Evaluation:
     """Predict each patient with a model trained without that patient, or without their site.
 
     `seed` replaces the study's, and draws both the outer and the inner folds. With `alone`, each
-    hospital's report in `out` also compares with training alone.
+    hospital's report in `out` also compares with training alone. Every fold starts from the model
+    `prior`, which must not have seen any of these patients.
     """
     study = load_study(study, {**(overrides or {}), **({} if seed is None else {"seed": seed})})
     if out is not None:
         check_outputs((Path(out) / name for name in OUTPUTS), overwrite=overwrite)
+    start = None if prior is None else load_prior(prior, study)
     data = load_data(data, study)
     cohort = read_cohort(study, data, for_training=True)
     about = read_characteristics(data, cohort.patients)
     fold_of = outer_folds(cohort, folds=folds, by=by, seed=study.seed)
     tested, tables, first = Tested(study, cohort), [], None
     with progress("Evaluating folds", int(fold_of.max()) + 1) as advance:
-        for fold, outcome in enumerate(train_folds(study, cohort, fold_of)):
+        for fold, outcome in enumerate(train_folds(study, cohort, fold_of, start)):
             rows, patients = np.flatnonzero(fold_of == fold), cohort.select(fold_of == fold)
             patients = outcome.model.screen(patients, refuse=False)
             outputs = outcome.model.outputs(patients)
@@ -205,6 +212,7 @@ def evaluate(
         "by": by,
         "seed": study.seed,
         "privacy": study.privacy.model_dump(),
+        "prior": start and start.digest,
         "fusion": score(cohort.labels, tested.fused, study.classes),
         "modalities": {
             name: score(cohort.labels, probabilities, study.classes)

@@ -12,6 +12,7 @@ from mmsub._util.errors import MmsubError
 from mmsub.data.cohort import Cohort
 from mmsub.federation.agreement import MAX_SITES, Agreement
 from mmsub.federation.site import Site
+from mmsub.jobs.train.prior import Prior
 from mmsub.privacy.policy import Policy
 from mmsub.study import Study
 from mmsub_client.client_app import build_client_app
@@ -58,6 +59,7 @@ def open_gates(
     cohort: Cohort,
     *,
     reused: Mapping[str, str] | None = None,
+    prior: Prior | None = None,
     folder_of: Callable[[str], Path | None] = lambda site: None,
     job: str = "train",
 ) -> list[Gate]:
@@ -69,7 +71,12 @@ def open_gates(
         for name, key in keys.items()
     }
     agreement = Agreement(
-        job=job, study=study, sites=cards, nonce=secrets.token_hex(16), reused=dict(reused or {})
+        job=job,
+        study=study,
+        sites=cards,
+        nonce=secrets.token_hex(16),
+        reused=dict(reused or {}),
+        prior=prior and prior.digest,
     )
     return [
         Gate(

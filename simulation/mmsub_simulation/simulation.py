@@ -13,6 +13,7 @@ from mmsub.data.data_file import DataLike
 from mmsub.data.loading import read_cohort
 from mmsub.federation.site import Site
 from mmsub.jobs.train import Train
+from mmsub.jobs.train.prior import load_prior
 from mmsub.jobs.train.site_results import held_out_probabilities
 from mmsub.jobs.train.stages import OUTPUTS, Outcome, reused_digests, write_results
 from mmsub.learning.base import held_out_at
@@ -32,6 +33,7 @@ def simulate(
     *,
     overrides: Mapping[str, Any] | None = None,
     start_from: Path | str | None = None,
+    prior: Path | str | None = None,
     alone: bool = False,
     overwrite: bool = False,
 ) -> Outcome:
@@ -41,16 +43,18 @@ def simulate(
         overrides: Study keys, such as `privacy.epsilon`, and their values.
         start_from: The folder of an earlier run. Its models are kept for the modalities that the
             study leaves unchanged, and only the others and the fusion are trained.
+        prior: A model that was trained on public data, to start from and shrink toward.
         alone: Whether each hospital's report in `out` also compares with training alone.
     """
     study = load_study(study, overrides)
     if out is not None:
         check_outputs((Path(out) / name for name in (*OUTPUTS, SITES)), overwrite=overwrite)
     earlier = None if start_from is None else load_earlier(Path(start_from), study)
+    start = None if prior is None else load_prior(prior, study)
     cohort = read_cohort(study, data, for_training=True)
-    gates = open_gates(study, cohort, reused=reused_digests(earlier))
+    gates = open_gates(study, cohort, reused=reused_digests(earlier), prior=start)
     with progress("Training") as advance:
-        outcome = federate(gates, Train(earlier).run, on_round=partial(advance, 1))
+        outcome = federate(gates, Train(earlier, start).run, on_round=partial(advance, 1))
     if out is not None:
         _write(outcome, cohort, Path(out), alone=alone)
     return outcome

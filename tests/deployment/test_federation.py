@@ -48,7 +48,7 @@ def count(grid, gates, **options):
     federation = Federation(grid, gates["A"].agreement, nodes=NODES, **options)
     federation.call_roll()
     layouts = dict.fromkeys(("cnv", "clinical", "image"), FeatureSchema(1, ""))
-    return federation.run("inventory", take_inventory(layouts, None))
+    return federation.run("inventory", take_inventory(federation.agreement.study, layouts, None))
 
 
 def garbage(frame):

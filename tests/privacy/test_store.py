@@ -25,12 +25,12 @@ QUESTION = PatientCounts(modalities=("x", "y"), noise=NOISE)
 
 def test_the_budget_adds_up_over_restarts_and_studies(hospitals):
     first = hospitals(private_study(7))
-    for number in range(25):
+    for number in range(8):
         first.ask(QUESTION, number=number)
         first.start("site0")
-    assert first.refusal(QUESTION, number=25).code is Code.BUDGET
+    assert first.refusal(QUESTION, number=8).code is Code.BUDGET
     spent = read_ledger(first.folder / "site0").epsilon
-    assert spent == epsilon_spent({first.noise[NOISE.release]: 25}, delta=1e-5)
+    assert spent == epsilon_spent({first.noise[NOISE.release]: 8}, delta=1e-5)
 
     assert hospitals(private_study(6), nonce="second").refusal(QUESTION).code is Code.BUDGET
     third = hospitals(private_study(3), nonce="third")

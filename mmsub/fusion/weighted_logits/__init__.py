@@ -8,12 +8,7 @@ from pydantic import Field, PositiveFloat
 from mmsub._util.arrays import Floats
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Kinds, Steps
-from mmsub.federation.terms import MODEST as MODEST
-from mmsub.federation.terms import Spec as Spec
-from mmsub.federation.terms import Specs as Specs
 from mmsub.federation.terms import Terms, indices, modest
-from mmsub.federation.terms import equal_to as equal_to
-from mmsub.federation.terms import flags as flags
 from mmsub.fusion.weighted_logits.newton import MAX_ROUNDS, FusionGradients, fit_exactly
 from mmsub.fusion.weighted_logits.private import (
     PRIVATE_RELEASES,

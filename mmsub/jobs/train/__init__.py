@@ -11,6 +11,7 @@ from mmsub.federation.site import Site
 from mmsub.jobs.base import Job
 from mmsub.jobs.train.delivery import write_own_results
 from mmsub.jobs.train.plan import most_rounds, planned_questions, planned_releases
+from mmsub.jobs.train.prior import Prior
 from mmsub.jobs.train.stages import Outcome, train
 from mmsub.privacy.accounting import Releases
 from mmsub.study import Study
@@ -22,6 +23,7 @@ class Train(Job[Outcome]):
     """The models of an `earlier` run are taken as they are."""
 
     earlier: Earlier | None = None
+    prior: Prior | None = None
 
     def purpose(self, study: Study) -> str:
         return (
@@ -39,7 +41,7 @@ class Train(Job[Outcome]):
         return most_rounds(study)
 
     def run(self, runner: Runner) -> Outcome:
-        return train(runner, earlier=self.earlier)
+        return train(runner, earlier=self.earlier, prior=self.prior)
 
     def conclude(self, agreement: Agreement, folder: Path, open_site: Callable[[], Site]) -> None:
         write_own_results(agreement, folder, open_site)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from mmsub._util.errors import MmsubError, Problems
 from mmsub._util.progress import log
 from mmsub.federation.agreement import Roster
+from mmsub.jobs.train.prior import Prior
 from mmsub.learning.base import model_of
 from mmsub.learning.training import FeatureSchema, Training
 from mmsub.study import Study
@@ -12,12 +13,17 @@ from mmsub.trained.run_state import Earlier
 
 
 def check_layouts(
-    study: Study, layouts: Mapping[str, FeatureSchema], earlier: Earlier | None
+    study: Study, layouts: Mapping[str, FeatureSchema], earlier: Earlier | None, prior: Prior | None
 ) -> None:
     for name, layout in layouts.items():
         if earlier and earlier.layouts.get(name, layout) != layout:
             raise MmsubError(
                 f"The {name} features differ from those of the earlier run. Train from the start."
+            )
+        if prior and prior.layouts.get(name, layout) != layout:
+            raise MmsubError(
+                f"The sites' {name} features differ from the prior's in their number, columns, "
+                "encoder or settings. Train the prior on features that are prepared as theirs are."
             )
         if study.privacy.epsilon is not None:
             model_of(study, name).check_private_size(name, study, layout.width)

@@ -15,13 +15,13 @@ from mmsub.data.cohort import Cohort
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.inputs import Inputs
 from mmsub.learning.base import model_of
-from mmsub.learning.scaling import prepare, standardise
+from mmsub.learning.scaling import prepare, standardise, unit_scaling
 from mmsub.readers.spelling import some
 from mmsub.trained.model_folder import FusedModel
 
 _FEWEST_PATIENTS, _FEWEST_VALUES = 10, 4
 _FAR, _WIDE = 6, 10
-# Under differential privacy no deviation is released, and the unit is half of the public range.
+# Under differential privacy the deviations are noisy, so the unit is half of the public range.
 _FAR_IN_RANGES, _NARROW_IN_RANGES = 0.6, 0.02
 _SIGNIFICANT = 3
 
@@ -34,6 +34,10 @@ def mismatches(model: FusedModel, cohort: Cohort, patients: dict[str, int]) -> l
         if inputs is None or len(inputs) < _FEWEST_PATIENTS:
             continue
         private = model.study.privacy.epsilon is not None
+        if private:
+            public = unit_scaling(modality.feature_ranges(), inputs.features.shape[1])
+            halves = public["scale"][reference["kept"]]
+            reference = ArrayBundle({**reference.arrays, "scale": halves}, reference.meta)
         if odd := _other_units(reference, inputs, None if private else patients[name]):
             found.append(
                 f"{name}: {some(odd, 3)} ({len(odd)} in all) lie on another scale here than at "

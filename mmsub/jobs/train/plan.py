@@ -13,9 +13,10 @@ from mmsub.learning.training import STARTING_QUESTIONS
 from mmsub.privacy.accounting import Release, Releases, plan_noise
 from mmsub.study import Study
 
-# The models spend the training patients' budget, and what follows them the held-out patients'.
-_INVENTORY_SHARE = 0.03
-_FUSION_SHARE = 0.4
+_INVENTORY_SHARE = 0.025
+# The shares of the models, the fusion and the assessment, by who is held out. With a split, the
+# models spend the training patients' budget, and what follows them the held-out patients'.
+_SHARES = {"all": (0.795, 0.055, 0.125), "held_out": (0.975, 0.4, 0.575)}
 # The layouts, the inventory, calibration and evaluation, and the delivery of the model.
 _OTHER_ROUNDS = 19
 
@@ -43,17 +44,19 @@ def plan_privacy(study: Study, modalities: Iterable[str]) -> dict[str, Noise]:
 
 def planned_releases(study: Study, modalities: Iterable[str]) -> Releases:
     """Raises where the study alone shows that it cannot be trained with differential privacy."""
-    rest = 1 - _INVENTORY_SHARE
+    models, fusion, assessment = _SHARES[study.held_out_group]
     releases = {
         "inventory": Release("all", _INVENTORY_SHARE),
-        "assessment": Release("held_out", rest - _FUSION_SHARE),
-        **_part("fusion", fusion_of(study).releases(), _FUSION_SHARE),
+        "assessment": Release("held_out", assessment),
+        **_part("fusion", fusion_of(study).releases(), fusion),
     }
     weights = {name: study.modalities[name].budget_weight for name in modalities}
     for name, weight in weights.items():
-        section, share = study.modalities[name], rest * weight / sum(weights.values())
+        section, share = study.modalities[name], models * weight / sum(weights.values())
         releases |= _part(f"modalities.{name}", model_of(study, name).releases(), share)
         model_of(study, name).check_private_size(name, study, len(section.feature_names() or ()))
+    if study.held_out_group == "all":
+        return {name: replace(release, group="all") for name, release in releases.items()}
     return releases
 
 

@@ -64,6 +64,7 @@ def site_results(
         "study": study.name,
         "site": name,
         "patients": len(cohort),
+        "in_sample": study.is_tested_in_sample,
         "modalities": {modality: len(inputs) for modality, inputs in cohort.inputs.items()},
         "warnings": mismatches(model, cohort, patients),
         "federated": score(labels, federated[tested], study.classes) if tested.any() else None,

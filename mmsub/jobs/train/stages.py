@@ -18,7 +18,8 @@ from mmsub.federation.runner import Runner
 from mmsub.jobs.train.checks import check_inventory, check_layouts, held_modalities
 from mmsub.jobs.train.delivery import Delivery
 from mmsub.jobs.train.plan import plan_privacy
-from mmsub.learning.base import Trained, fusion_of, model_of
+from mmsub.jobs.train.prior import Prior, check_prior
+from mmsub.learning.base import Trained, fusion_of, has_split, model_of
 from mmsub.learning.training import Training, start_training
 from mmsub.report.card import model_card
 from mmsub.report.study import write_report
@@ -39,18 +40,24 @@ class Outcome:
     assessment: Assessment
 
 
-def train(runner: Runner, *, earlier: Earlier | None = None) -> Outcome:
+def train(runner: Runner, *, earlier: Earlier | None = None, prior: Prior | None = None) -> Outcome:
     """Train the agreement's study. The models of an `earlier` run are taken as they are."""
     study, roster = runner.agreement.study, runner.roster
     kept = earlier.models if earlier else {}
     check_reuse(runner.agreement, earlier)
+    check_prior(runner.agreement.prior, prior)
     modalities = held_modalities(study, roster)
     new = [name for name in modalities if name not in kept]
     noise = plan_privacy(study, new)
 
     training = start_training(
-        runner, modalities, noise, check_layouts=lambda found: check_layouts(study, found, earlier)
+        runner,
+        modalities,
+        noise,
+        check_layouts=lambda found: check_layouts(study, found, earlier, prior),
     )
+    if prior:
+        training = replace(training, starts=prior.starts, start_bias=prior.bias)
     inventory = training.inventory
     check_inventory(training)
     work = {name: model_of(study, name).train(name, training) for name in new}
@@ -63,12 +70,17 @@ def train(runner: Runner, *, earlier: Earlier | None = None) -> Outcome:
     models = {name: kept[name] if name in kept else trained[name] for name in modalities}
     held_out = {name: model.held_out for name, model in models.items()}
     finals = {name: model.final for name, model in models.items()}
+    if has_split(held_out):
+        one_fold = inventory.held_out_combinations // study.inner_folds
+        training = replace(training, inventory=replace(inventory, held_out_combinations=one_fold))
 
     side_by_side: dict[str, Steps] = {
         "fusion": fusion_of(study).train(held_out, training),
         "references": fit_references(finals, training),
     }
     fusion, references = runner.run("fusion", together(side_by_side)).values()
+    if prior and noise:
+        references |= {name: prior.references[name] for name in new if name in prior.references}
     assess = assess_privately if noise else assess_exactly
     found = runner.run("calibration", assess(held_out, fusion, references, training))
 
@@ -83,6 +95,8 @@ def train(runner: Runner, *, earlier: Earlier | None = None) -> Outcome:
         },
         "left_out": [name for name in study.modalities if name not in modalities],
         "privacy": study.privacy.model_dump(),
+        "prior": prior and prior.digest,
+        "in_sample": study.is_tested_in_sample,
         "runs": len(earlier_runs) + 1,
         "metrics": {name: without_curves(figures) for name, figures in found.figures.items()},
     }

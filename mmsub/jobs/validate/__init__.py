@@ -23,9 +23,8 @@ from mmsub.jobs.validate.questions import (
     ValidationTallies,
 )
 from mmsub.learning.training import (
+    STARTING_QUESTIONS,
     FeatureSchema,
-    LayoutBits,
-    PatientCounts,
     Training,
     start_training,
 )
@@ -41,7 +40,8 @@ class Totals:
     """What a validation finds from sums alone, as JSON.
 
     Attributes:
-        patients: For `any` modality and for each: the patients in each class.
+        patients: For `any` modality and for each: the patients in each class. Under differential
+            privacy, each modality's patients are split by the overall class shares.
         figures: Those of `metrics_of`, with `sets`, by the name of the combination.
         calibration: From `class_calibration`.
         shift: For each modality: the share whose input is `unusual`, and the mean `distance` from
@@ -72,7 +72,7 @@ class Validate(Job[Totals]):
 
     def questions(self, study: Study) -> Kinds:
         tallies = ValidationTallies if study.privacy.epsilon is None else PrivateValidation
-        return (LayoutBits, PatientCounts, tallies)
+        return (*STARTING_QUESTIONS, tallies)
 
     def releases(self, study: Study, modalities: Iterable[str]) -> Releases:
         return {

@@ -6,19 +6,16 @@ from pydantic import Field, PositiveFloat
 from mmsub._util.arrays import Floats, Integers
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Kinds, Steps
-from mmsub.federation.terms import MODEST as MODEST
 from mmsub.federation.terms import Spec, Terms, modest
-from mmsub.federation.terms import Specs as Specs
-from mmsub.federation.terms import equal_to as equal_to
-from mmsub.federation.terms import flags as flags
-from mmsub.federation.terms import indices as indices
 from mmsub.inputs import Inputs
 from mmsub.learning.base import Model, Trained, is_built_in
+from mmsub.learning.private_scaling import PrivateMoments
 from mmsub.learning.scaling import prepare, scaling_specs
-from mmsub.learning.statistics import PrivateMean
 from mmsub.learning.training import Training
 from mmsub.models.linear.private import (
+    MOST_STEPS,
     PrivateGradient,
+    own_pull,
     private_releases,
     private_specs,
     train_privately,
@@ -35,7 +32,7 @@ class Linear(Model):
 
     Attributes:
         penalties: Candidates for the ridge penalty on the summed log-loss, per feature.
-        private_steps: The number of gradient steps under differential privacy.
+        private_steps: The most gradient steps under differential privacy. It takes up to eight.
     """
 
     cross_fitted = True
@@ -49,7 +46,7 @@ class Linear(Model):
 
     def train(self, modality: str, training: Training) -> Steps[Trained]:
         if training.noise:
-            return train_privately(modality, training, steps=self.private_steps)
+            return train_privately(modality, training, steps=self._steps)
         return solve(modality, training, penalties=self.penalties, max_rounds=self.max_rounds)
 
     def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
@@ -69,24 +66,31 @@ class Linear(Model):
         by_fold = self.represent(held_out, inputs, study) @ weights[:, :-1] + weights[:, -1:]
         return by_fold[folds, np.arange(len(inputs))]
 
+    def own_pull(self, held_out: ArrayBundle, inputs: Inputs, labels: Integers) -> Floats | float:
+        return own_pull(held_out, inputs.features, labels) if "pull" in held_out else 0
+
     def questions(self) -> Kinds:
-        return (*super().questions(), LinearGradients, PrivateMean, PrivateGradient)
+        return (*super().questions(), LinearGradients, PrivateMoments, PrivateGradient)
 
     def check_held_out(self, held_out: ArrayBundle, modality: str, terms: Terms) -> None:
         if not is_built_in(self):
             return
         if terms.private:
-            terms.bundle(held_out, *private_specs(modality, terms))
+            terms.bundle(held_out, private_specs(held_out, modality, terms))
             return
         weights = Spec((terms.study.inner_folds, len(held_out["kept"]) + 1, terms.classes))
         specs = {"weights": weights, "log_prior": modest(terms.classes)}
         terms.bundle(held_out, scaling_specs(held_out, terms.width(modality)) | specs)
 
     def most_rounds(self) -> int:
-        return _STATISTICS_ROUNDS + max(self.max_rounds, self.private_steps)
+        return _STATISTICS_ROUNDS + max(self.max_rounds, self._steps)
 
     def releases(self) -> Releases:
-        return private_releases(self.private_steps)
+        return private_releases(self._steps)
+
+    @property
+    def _steps(self) -> int:
+        return min(self.private_steps, MOST_STEPS)
 
 
 PLUGIN = Linear

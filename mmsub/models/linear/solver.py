@@ -159,7 +159,10 @@ class Solver:
 def solve(
     modality: str, training: Training, *, penalties: Sequence[float], max_rounds: int
 ) -> Steps[Trained]:
-    """Choose among `penalties`, which are per feature, by the loss on inner folds."""
+    """Choose among `penalties`, which are per feature, by the loss on inner folds.
+
+    They pull the weights towards those of a public start, or else towards zero.
+    """
     held_out, sizes = _splits(modality, training)
     prior = log_prior(training.inventory.modality_classes[modality])
     most = training.study.modalities[modality].most_features()
@@ -171,6 +174,10 @@ def solve(
     basis, width = contrasts(len(prior)), len(scaling["kept"])
     anchor = np.zeros((basis.shape[1], width + 1))
     anchor[:, -1] = prior @ basis
+    if start := training.starts.get(modality):
+        _, ours, theirs = np.intersect1d(scaling["kept"], start["kept"], return_indices=True)
+        rescaled = scaling["scale"][ours] / start["scale"][theirs]
+        anchor[:, ours] = (start["weights"][theirs] @ basis).T * rescaled
 
     splits = len(held_out)
     candidates = np.unique(penalties) * used[-1].sum()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mmsub.cli.options import OverwriteOption, SetOption, parse_overrides
+from mmsub.cli.options import OverwriteOption, PriorOption, SetOption, parse_overrides
 
 Folder = Annotated[Path, typer.Option("--folder", help="The coordinator's own folder.")]
 FOLDER = Path("coordinator")
@@ -91,18 +91,25 @@ def propose(
         Path | None,
         typer.Option("--from", help="An earlier run, whose unchanged modality models are kept."),
     ] = None,
+    prior: PriorOption = None,
 ) -> None:
     """Write the agreement that each hospital approves: the study and the list of sites."""
     from mmsub_server.coordinator import Coordinator
 
     coordinator = Coordinator(folder)
     agreement = coordinator.propose(
-        study, overrides=parse_overrides(assignments), again=again, start_from=start_from
+        study,
+        overrides=parse_overrides(assignments),
+        again=again,
+        start_from=start_from,
+        prior=prior,
     )
     typer.echo(f"Send {coordinator.agreement_file} to {', '.join(agreement.sites)}.")
     epsilon = agreement.study.privacy.epsilon
     privacy = "no differential privacy" if epsilon is None else f"epsilon {epsilon:g}"
     typer.echo(f"Study: {agreement.study.name}, with {privacy}")
+    if agreement.prior:
+        typer.echo(f"It starts from the prior with the digest {agreement.prior[:24]}.")
     typer.echo(f"Fingerprint: {agreement.fingerprint}")
 
 

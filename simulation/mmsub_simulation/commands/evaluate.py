@@ -8,6 +8,7 @@ from mmsub.cli.options import (
     DataOption,
     OutFolderOption,
     OverwriteOption,
+    PriorOption,
     SetOption,
     StudyArgument,
     parse_overrides,
@@ -26,6 +27,7 @@ def register(app: typer.Typer) -> None:
             Literal["patient", "site"], typer.Option(help="What to hold out.")
         ] = "patient",
         seed: Annotated[int | None, typer.Option(help="Replaces the study's seed.")] = None,
+        prior: PriorOption = None,
         alone: AloneOption = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
@@ -42,6 +44,7 @@ def register(app: typer.Typer) -> None:
             by=by,
             seed=seed,
             overrides=overrides,
+            prior=prior,
             alone=alone,
             overwrite=overwrite,
         ).metrics

@@ -9,6 +9,7 @@ from mmsub.cli.options import (
     DataOption,
     OutFolderOption,
     OverwriteOption,
+    PriorOption,
     SetOption,
     StudyArgument,
     parse_overrides,
@@ -28,6 +29,7 @@ def register(app: typer.Typer) -> None:
                 "--from", help="An earlier run, whose unchanged modality models are kept."
             ),
         ] = None,
+        prior: PriorOption = None,
         alone: AloneOption = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
@@ -42,6 +44,7 @@ def register(app: typer.Typer) -> None:
             out,
             overrides=overrides,
             start_from=start_from,
+            prior=prior,
             alone=alone,
             overwrite=overwrite,
         ).record
