@@ -121,7 +121,7 @@ def test_a_damaged_answer_that_comes_out_otherwise_is_not_sent(trial, hospital, 
     flip(max(hospital.store_folder.glob("answers/*/*")))
     encode = fixed_point.encode
     monkeypatch.setattr(
-        fixed_point, "encode", lambda values, sites: encode(values, sites=sites) + 1
+        fixed_point, "encode", lambda values, **options: encode(values, **options) + 1
     )
     with pytest.raises(MmsubError, match="ALREADY_ANSWERED"):
         run(trial)
