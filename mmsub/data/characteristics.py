@@ -11,7 +11,7 @@ from itertools import pairwise
 from mmsub._util.errors import MmsubError, Problems
 from mmsub.data.data_file import DataFile, FollowUp, PatientColumns, Subgroups
 from mmsub.data.loading import read_patient_ids
-from mmsub.readers.reading import Reading
+from mmsub.readers.reading import PatientIds, Reading
 from mmsub.readers.records import Column, Records, no_column
 from mmsub.readers.sources import RecordsSource
 from mmsub.readers.spelling import clean, decimal_mark, is_missing, parse_number, value_key
@@ -43,10 +43,12 @@ class Characteristics:
     events: Mapping[str, bool] = field(default_factory=dict)
 
 
-def read_characteristics(data: DataFile, patients: Sequence[str]) -> Characteristics:
-    """Of `patients`. Raises every problem at once."""
+def read_characteristics(
+    data: DataFile, patients: Sequence[str], ids: PatientIds | None = None
+) -> Characteristics:
+    """Of `patients`. Raises every problem at once. Known `ids` save a pass over the tables."""
     problems = Problems()
-    reading = Reading("subgroups", read_patient_ids(data), set(patients), False, problems)
+    reading = Reading("subgroups", ids or read_patient_ids(data), set(patients), False, problems)
     hospitals, subgroups = None, {}
     if data.labels and (heading := data.labels.site_column):
         with problems.caught():

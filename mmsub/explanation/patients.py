@@ -81,7 +81,7 @@ def sheets_of(
             )
             if has
         ]
-        rows = sorted([*rows, ["(how common each is)", "", leads[-1]]], key=lambda own: -own[2])
+        rows = sorted([*rows, ["(starting odds)", "", leads[-1]]], key=lambda own: -own[2])
         for own in rows:
             own[2] = f"{classes[call if own[2] >= 0 else runner_up]}, by {abs(own[2]):.2f}"
         reasons = cohort.reasons.get(cohort.patients[row], {})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mmsub.data.characteristics import read_characteristics
 from mmsub.data.checking import CheckReport, report
 from mmsub.data.data_file import DataLike, load_data
 from mmsub.data.loading import ReadResult, read_files
@@ -24,6 +25,9 @@ def check(
     study = load_study(study.study if isinstance(study, FusedModel) else study, overrides)
     data = load_data(data, study)
     found = read_files(study, data, for_training=model is None and data.labels is not None)
+    if (data.subgroups or data.follow_up) and not found.problems.found:
+        with found.problems.caught():
+            read_characteristics(data, found.cohort.patients, found.labels.ids)
     if not found.problems.found:
         with found.problems.caught():
             if model:

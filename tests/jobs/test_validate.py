@@ -193,6 +193,7 @@ def test_bad_input_gets_a_clear_error_and_no_files(model, column, values, messag
     with pytest.raises(mmsub.MmsubError, match=message):
         mmsub.validate(model, data, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    assert column == "label" or message in str(mmsub.check(model, data))
 
 
 def test_subgroups_and_follow_up_change_no_prediction():

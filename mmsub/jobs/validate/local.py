@@ -68,8 +68,7 @@ def validate(
     if not isinstance(model, FusedModel):
         model = load_model(model)
     study, data = model.study, load_data(data, model.study)
-    cohort, left_out = _read(model, data)
-    about = read_characteristics(data, cohort.patients)
+    cohort, about, left_out = _read(model, data)
     if recalibrate:
         check_enough(cohort.labels)
 
@@ -138,7 +137,7 @@ def _check_out(out: Path, model: object, *, recalibrate: bool, overwrite: bool) 
     check_outputs((out / name for name in names), overwrite=overwrite)
 
 
-def _read(model: FusedModel, data: DataFile) -> tuple[Cohort, pd.DataFrame]:
+def _read(model: FusedModel, data: DataFile) -> tuple[Cohort, Characteristics, pd.DataFrame]:
     """The files are read as `predict` reads them, so a table may lack some of the fields."""
     if data.labels is None:
         raise MmsubError(
@@ -153,7 +152,9 @@ def _read(model: FusedModel, data: DataFile) -> tuple[Cohort, pd.DataFrame]:
     table = pd.DataFrame({"patient_id": ids, "reason": reasons})
     if (kept := (table.reason == "").to_numpy()).any():
         held = [name for name, rows in everyone.rows.items() if kept[rows].any()]
-        return everyone.select(kept, held), table[~kept].reset_index(drop=True)
+        cohort = everyone.select(kept, held)
+        about = read_characteristics(data, cohort.patients, found.labels.ids)
+        return cohort, about, table[~kept].reset_index(drop=True)
     counts = (f"{reason}: {count}" for reason, count in Counter(reasons).most_common())
     raise MmsubError(
         f"No patient has both a label and one of the model's modalities ({some(counts)}). Run "
