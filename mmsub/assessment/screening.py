@@ -41,10 +41,10 @@ _FEWEST_DIRECTIONS = np.array([10, 6])
 _FLOORS = np.array([0.2, 0.3])
 _MARGIN = 0.6
 _NO_FLOOR = -1e6
-# A noisy scale may be several times too large, and means little where the mean is this unsure.
-_FIXED_SPREAD, _MOST_ERROR = 0.1, 0.5
+# Low, and lower with more noise, because a noisy scale may be several times too large.
+_FIXED_SPREAD = 0.1
 # The mean must make up this much of an input, and stand this many standard errors above chance.
-_LEAST_PROFILE, _LEAST_EVIDENCE = 0.3, 5
+_LEAST_PROFILE, _LEAST_EVIDENCE = 0.25, 4
 _SIGN_FLOORS = (-0.3, -0.1)
 _INVERTED = "the changes run against those that the model was trained on"
 _INVERTED_CAUSE = "The likely cause is that gains and losses, or tumour and normal, are swapped."
@@ -68,18 +68,23 @@ def scores(reference: ArrayBundle, features: Floats) -> Floats:
     if _effective_count(profile**2 + scale**2) >= _FEWEST_FEATURES:
         usual = np.sqrt(np.mean(profile**2 + scale**2))
         found[rows, _SPREAD] = np.minimum(found[rows, _SPREAD], across / usual)
-        noise = np.mean(scale**2) * reference.meta.get("mean_error", 0) ** 2
-        if (signal := profile.var() - noise) > noise and (
-            _effective_count(profile**2) >= _FEWEST_FEATURES
-        ):
+        if _effective_count(profile**2) >= _FEWEST_FEATURES and _shows(reference, profile / scale):
             least = max(_LEAST_PROFILE, _LEAST_EVIDENCE / np.sqrt(len(mean)))
-            slopes = values @ profile / len(mean) / signal
-            can_tell = signal / profile.std() >= least * across
-            found[rows, _PROFILE] = np.where(can_tell, slopes, np.nan)
+            slopes = values @ profile / (profile @ profile)
+            found[rows, _PROFILE] = np.where(profile.std() >= least * across, slopes, np.nan)
     if "directions" in reference and reference["directions"].size:
         along = ((standard @ reference["directions"]) ** 2).sum(axis=1)
         found[rows, _STRUCTURE] = along / (squares * len(mean)).clip(1e-30)
     return found
+
+
+def _shows(reference: ArrayBundle, pattern: Floats) -> bool:
+    """Whether a pattern of the mean, in units of the scale, is more than noise.
+
+    A private mean is already shrunk toward no pattern, so noise alone leaves little in it.
+    """
+    least = max(_LEAST_PROFILE, reference.meta.get("mean_error", 0) / 2)
+    return bool(np.mean(pattern**2) >= least**2)
 
 
 def _effective_count(weights: Floats) -> float:
@@ -133,10 +138,10 @@ def _floors(reference: ArrayBundle, modality: Modality) -> Floats:
     if "floors" in reference:
         floors[:] = reference["floors"]
     else:
-        if reference.meta.get("mean_error", 0) < _MOST_ERROR:
-            floors[:, _SPREAD] = _FIXED_SPREAD
+        error = reference.meta.get("mean_error", 0)
+        floors[:, _SPREAD] = _FIXED_SPREAD / max(2 * error, 1) ** 2
         if not modality.may_be_flat:
-            floors[:, _PROFILE] = _FLOORS
+            floors[:, _PROFILE] = _FLOORS / [1 + error, 1]
     if modality.may_be_flat:
         floors[0, [_SPREAD, _PROFILE]] = _NO_FLOOR
     return np.column_stack([floors, _SIGN_FLOORS])
@@ -148,8 +153,7 @@ def _signs(reference: ArrayBundle, features: Floats, modality: Modality) -> Floa
     if modality.may_be_flat and ranges is not None:
         signed = (ranges[:, 0] == -ranges[:, 1])[kept]
         usual = (reference["mean"] / reference["scale"])[signed]
-        least = max(_LEAST_PROFILE, 2 * reference.meta.get("mean_error", 0))
-        if len(usual) >= _FEWEST_FEATURES and np.mean(usual**2) >= least**2:
+        if len(usual) >= _FEWEST_FEATURES and _shows(reference, usual):
             own = np.nan_to_num(features[:, kept[signed]]) / reference["scale"][signed]
             return own @ usual / np.linalg.norm(usual) / np.linalg.norm(own, axis=1).clip(1)
     return np.full(len(features), np.nan)

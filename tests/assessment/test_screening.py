@@ -22,6 +22,7 @@ CHANGES = {
     "z-scores": lambda rows: rows - MEAN,
     "uncorrelated": lambda rows: (rows - MEAN)[:, ORDER] + MEAN,
 }
+NEED_EXACT = ("the mean", "uncorrelated")
 
 
 def cohort_of(patients, seed):
@@ -43,7 +44,7 @@ def models(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize("kind", ["exact"])
+@pytest.mark.parametrize("kind", ["exact", "private"])
 def test_another_centres_patients_pass(models, kind):
     offset = np.random.default_rng(1).normal(0, 0.4, WIDTH)
     cohort = with_features(cohort_of(500, 1), "x", lambda rows: 0.8 * rows + offset)
@@ -52,14 +53,19 @@ def test_another_centres_patients_pass(models, kind):
 
 @pytest.mark.parametrize(
     ("kind", "change"),
-    [(kind, change) for kind in ("exact",) for change in CHANGES],
+    [
+        (kind, change)
+        for kind in ("exact", "private")
+        for change in CHANGES
+        if kind == "exact" or change not in NEED_EXACT
+    ],
 )
 def test_a_file_of_misfits_is_refused(models, kind, change):
     with pytest.raises(MmsubError, match=r"x: in \d of 6 patients, the features"):
         models[kind].screen(with_features(cohort_of(6, 2), "x", CHANGES[change]))
 
 
-@pytest.mark.parametrize("kind", ["exact"])
+@pytest.mark.parametrize("kind", ["exact", "private"])
 def test_one_misfit_loses_the_modality_and_changes_nobody_else(models, kind):
     def calls(cohort):
         screened = models[kind].screen(cohort)
