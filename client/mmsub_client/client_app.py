@@ -38,21 +38,17 @@ def build_client_app(
     @app.query(FAREWELL)
     def take_leave(message: Message, context: Context) -> Message:
         try:
-            on_farewell(context, _frames(message))
+            on_farewell(context, frames_of(message))
         except Exception as error:
             return _refusal(code_for(error), message)
-        return Message(RecordDict(), reply_to=message)
+        return Message(content_of([]), reply_to=message)
 
     @app.query()
     def answer(message: Message, context: Context) -> Message:
         gate = None
         try:
             gate = gate_for(context)
-            arrays = {
-                str(index): Array("uint8", (len(frame),), "bytes", frame)
-                for index, frame in enumerate(gate.reply(_frames(message)))
-            }
-            return Message(RecordDict({"frames": ArrayRecord(arrays)}), reply_to=message)
+            return Message(content_of(gate.reply(frames_of(message))), reply_to=message)
         except Exception as error:
             code = code_for(error)
         try:
@@ -69,5 +65,13 @@ def _refusal(code: Code, message: Message) -> Message:
     return Message(Error(int(code), code.text), reply_to=message)
 
 
-def _frames(message: Message) -> Frames:
+def content_of(frames: Frames) -> RecordDict:
+    arrays = {
+        str(index): Array("uint8", (len(frame),), "bytes", frame)
+        for index, frame in enumerate(frames)
+    }
+    return RecordDict({"frames": ArrayRecord(arrays)})
+
+
+def frames_of(message: Message) -> Frames:
     return [array.data for array in message.content.array_records["frames"].values()]

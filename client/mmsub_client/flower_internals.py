@@ -9,17 +9,24 @@ import time
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from flwr.app import Array, ArrayRecord, Message, RecordDict
-from flwr.app.message.arraychunk import ArrayChunk
 from flwr.app.message.message import make_message
 from flwr.common import constant, serde
-from flwr.proto import fleet_pb2, message_pb2, node_pb2, recorddict_pb2
-from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_id
+from flwr.proto import fleet_pb2, message_pb2, node_pb2
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from google.protobuf.message import DecodeError
 
-from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_MESSAGE_BYTES, split
+from mmsub.deployment.protocol import (
+    CHUNK_BYTES,
+    HOLD_SECONDS,
+    MAX_MESSAGE_BYTES,
+    as_object,
+    join,
+    object_body,
+    split,
+)
+from mmsub_client.client_app import content_of, frames_of
 
 
 class Fleet:
@@ -49,7 +56,7 @@ class Fleet:
             return None
         try:
             envelope = serde.message_from_proto(response.messages_list[0])
-            chunks = [envelope.content.array_records["head"]["0"].data]
+            chunks: list[bytes | memoryview] = [envelope.content.array_records["head"]["0"].data]
             objects = response.message_object_trees[0].children
             if len(objects) * CHUNK_BYTES > MAX_MESSAGE_BYTES:
                 raise ValueError(f"a message is over the limit of {MAX_MESSAGE_BYTES >> 30} GB")
@@ -57,11 +64,9 @@ class Fleet:
                 request = message_pb2.PullObjectRequest(
                     node=self._node, run_id=envelope.metadata.run_id, object_id=child.object_id
                 )
-                pulled = self._client.PullObject(request).object_content
-                chunks.append(get_object_body(pulled, ArrayChunk))
-            content = recorddict_pb2.RecordDict.FromString(b"".join(chunks))
+                chunks.append(object_body(self._client.PullObject(request).object_content))
             self._received_at = time.monotonic()
-            return make_message(envelope.metadata, serde.recorddict_from_proto(content))
+            return make_message(envelope.metadata, content_of(join(chunks)))
         except (DecodeError, LookupError, TypeError) as error:
             raise ValueError(f"a message is malformed ({type(error).__name__})") from None
 
@@ -70,10 +75,11 @@ class Fleet:
         if time.monotonic() - self._received_at > HOLD_SECONDS:
             self.activate()
         reply.metadata.__dict__["_message_id"] = root = secrets.token_hex(32)
-        head, *rest = split(serde.message_to_proto(reply).SerializeToString())
-        contents = [ArrayChunk(chunk).deflate() for chunk in rest]
-        names = [get_object_id(content) for content in contents]
-        first = ArrayRecord({"0": Array("uint8", (), "bytes", bytes(head))})
+        head, *rest = split(
+            [b"%d" % reply.error.code] if reply.has_error() else [b"", *frames_of(reply)]
+        )
+        names = [secrets.token_hex(32) for _ in rest]
+        first = ArrayRecord({"0": Array("uint8", (), "bytes", b"".join(head))})
         envelope = make_message(reply.metadata, RecordDict({"head": first}))
         children = [message_pb2.ObjectTree(object_id=name) for name in names]
         request = fleet_pb2.PushMessagesRequest(
@@ -82,14 +88,14 @@ class Fleet:
             message_object_trees=[message_pb2.ObjectTree(object_id=root, children=children)],
         )
         session = self._client.PushMessages(request)
-        for name, content in dict(zip(names, contents, strict=True)).items():
+        for name, chunk in zip(names, rest, strict=True):
             if name in session.objects_to_push:
                 push = message_pb2.PushObjectRequest(
                     node=self._node,
                     run_id=reply.metadata.run_id,
                     session_id=session.session_id,
                     object_id=name,
-                    object_content=content,
+                    object_content=as_object(chunk),
                 )
                 if not self._client.PushObject(push).stored:
                     raise ValueError("part of a reply was not stored")

@@ -53,11 +53,12 @@ def replacing(path: Path, *, durably: bool = False) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_durably(path: Path, content: bytes, *, mode: int = 0o600) -> None:
+def write_durably(path: Path, *content: bytes, mode: int = 0o600) -> None:
     """Write a file that survives a power cut once this returns. Only its owner can read it."""
     with replacing(path, durably=True) as temporary:
         temporary.touch(mode)
-        temporary.write_bytes(content)
+        with temporary.open("wb") as file:
+            file.writelines(content)
 
 
 def sync(*paths: Path) -> None:

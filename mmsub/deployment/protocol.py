@@ -2,18 +2,69 @@
 
 Flower's own runtime makes each part of a message an object with a request of its own, which costs
 six round trips or more. Here the first chunk rides in the envelope, and only the rest are objects.
+The frames bypass protobuf, which would copy them at each level of a message. A reply has one more
+frame in front, which is empty or holds its error code.
 """
 
+import struct
+from collections import deque
+from collections.abc import Sequence
+
+type Buffer = bytes | memoryview
+type Chunk = list[memoryview]
+
 CHUNK_BYTES = 4 << 20
-# The most that protobuf can hold.
+# The most that a stock Flower runtime can carry.
 MAX_MESSAGE_BYTES = 2 << 30
 MAX_REQUEST_BYTES = CHUNK_BYTES + (1 << 18)
+_MOST_FRAMES = 1 << 16
+# What Flower expects before the bytes of an object that is a chunk.
+_OBJECT_HEAD = b"ArrayChunk  %d\0"
 # How long the coordinator holds a node's request for work. Firewalls drop idle connections.
 HOLD_SECONDS = 15
 # The action of the last message of a run, which lets a node go.
 FAREWELL = "farewell"
 
 
-def split(message: bytes) -> list[memoryview]:
-    whole = memoryview(message)
-    return [whole[start : start + CHUNK_BYTES] for start in range(0, len(whole) or 1, CHUNK_BYTES)]
+def split(frames: Sequence[bytes]) -> list[Chunk]:
+    """The count and sizes of the frames, and then the frames, in chunks. Nothing is copied."""
+    table = struct.pack(f"<{len(frames) + 1}I", len(frames), *map(len, frames))
+    stream, size = _Stream([table, *frames]), len(table) + sum(map(len, frames))
+    return [stream.take(min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES)]
+
+
+def join(chunks: Sequence[Buffer]) -> list[bytes]:
+    """The frames, each copied once. Raises `ValueError` unless the chunks hold just those."""
+    stream = _Stream(chunks)
+    count = int.from_bytes(b"".join(stream.take(4)), "little")
+    if count > _MOST_FRAMES:
+        raise ValueError("a message has too many frames")
+    sizes = struct.unpack(f"<{count}I", b"".join(stream.take(4 * count)))
+    if 4 * (count + 1) + sum(sizes) != sum(map(len, chunks)):
+        raise ValueError("a message is not as long as it says")
+    return [b"".join(stream.take(size)) for size in sizes]
+
+
+def as_object(chunk: Sequence[Buffer]) -> bytes:
+    return b"".join([_OBJECT_HEAD % sum(map(len, chunk)), *chunk])
+
+
+def object_body(content: bytes) -> memoryview:
+    return memoryview(content)[content.index(0) + 1 :]
+
+
+class _Stream:
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._unread = deque(map(memoryview, buffers))
+
+    def take(self, size: int) -> Chunk:
+        taken = []
+        while size:
+            if not self._unread:
+                raise ValueError("a message is cut short")
+            view = self._unread.popleft()
+            if len(view) > size:
+                self._unread.appendleft(view[size:])
+            taken.append(view[:size])
+            size -= len(taken[-1])
+        return taken

@@ -42,6 +42,10 @@ def content_of(frames: Frames, *, answer_bytes: int = 0) -> RecordDict:
     return RecordDict({"frames": ArrayRecord(arrays), "limit": limit})
 
 
+def frames_of(content: RecordDict) -> Frames:
+    return [array.data for array in content.array_records["frames"].values()]
+
+
 def allowed_reply_bytes(content: RecordDict) -> int:
     return int(content.config_records["limit"]["reply_bytes"])  # type: ignore[arg-type]
 
@@ -220,7 +224,7 @@ class Federation:
             code = Code(reply.error.code) if reply.error.code in set(Code) else Code.FAILED
             raise MmsubError(f"{sender} did not answer ({code.name}). {code.text}")
         try:
-            frames = [array.data for array in reply.content.array_records["frames"].values()]
+            frames = frames_of(reply.content)
             header = ReplyHeader.model_validate_json(frames[0])
         except KeyError, IndexError, ValidationError:
             raise MmsubError(f"{sender} sent a malformed answer. {_NOT_USED}") from None

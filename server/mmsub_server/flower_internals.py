@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
-from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
-from flwr.app.message.arraychunk import ArrayChunk
+from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.common import constant, serde
 from flwr.proto import message_pb2
 from flwr.supercore import constant as core_constant
-from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_id
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
-from google.protobuf.message import DecodeError
+
+from mmsub.deployment.protocol import object_body
 
 KEY_HEADER = core_constant.FLEET_HTTP_PUBLIC_KEY_HEADER
 # A missing site is waited for, however long it takes.
@@ -39,28 +38,8 @@ def give_id(message: Message) -> str:
     return message.metadata.message_id
 
 
-def content_to_bytes(content: RecordDict) -> bytes:
-    return serde.recorddict_to_proto(content).SerializeToString()
-
-
-def reply_from_bytes(serialised: bytes) -> RecordDict | Error:
-    """A reply's content or error. Its metadata is the sender's own word, so it is dropped."""
-    try:
-        reply = message_pb2.Message.FromString(serialised)
-        if reply.HasField("error"):
-            return serde.error_from_proto(reply.error)
-        return serde.recorddict_from_proto(reply.content)
-    except DecodeError, ValueError, TypeError, KeyError:
-        return RecordDict()
-
-
 def key_header(key: EllipticCurvePublicKey) -> str:
     return base64.b64encode(public_key_to_bytes(key)).decode()
-
-
-def as_objects(chunks: Sequence[memoryview]) -> list[tuple[str, bytes]]:
-    contents = (ArrayChunk(chunk).deflate() for chunk in chunks)
-    return [(get_object_id(content), content) for content in contents]
 
 
 class Pushed(NamedTuple):
@@ -104,6 +83,8 @@ class SuperLink:
         self.app.state.enable_supernode_auth = True
         self.app.user_middleware.append(Middleware(BaseHTTPMiddleware, dispatch=dispatch))
         self._state = state = self.app.state.linkstate_factory.state()
+        # Objects have random names. Bundles and answers are checked where they are used.
+        state.object_store.verify = False
         owner = constant.NOOP_FLWR_AID, constant.NOOP_ACCOUNT_NAME
         self.nodes = [state.create_node(*owner, public_key_to_bytes(key), 0) for key in keys]
         federation, kind = core_constant.NOOP_FEDERATION_ID, core_constant.TaskType.SERVER_APP
@@ -150,7 +131,7 @@ class SuperLink:
     def has_reply(self, message: Message) -> bool:
         return message.metadata.message_id in self._state.message_ins_id_to_message_res_id
 
-    def chunks(self, objects: Sequence[str]) -> list[bytes] | None:
+    def chunks(self, objects: Sequence[str]) -> list[memoryview] | None:
         """None until all have come. Raises `ValueError` for an object that is no chunk."""
         contents = [self._state.object_store.get(name) for name in objects]
-        return [get_object_body(c, ArrayChunk) for c in contents] if all(contents) else None
+        return list(map(object_body, contents)) if all(contents) else None

@@ -7,14 +7,15 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Message
+from flwr.app import Error, Message
+from flwr.app.message.arraychunk import ArrayChunk
 from flwr.common.constant import ErrorCode
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
 from benchmarks._consortium import Consortium, free_port, wait_until
 from benchmarks._relay import Relay
 from mmsub._util.errors import MmsubError
-from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES
+from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES, as_object, join, split
 from mmsub_client.connection import Unreachable, WrongCertificate, connect
 from mmsub_server import federation
 from mmsub_server.certificates import make_certificate
@@ -80,6 +81,26 @@ def test_a_message_goes_there_and_back(parties, grid, frames):
     reply = reply_to(grid, tickets)
     assert frames_of(reply) == frames[::-1]
     assert reply.metadata.src_node_id == grid.nodes["A"]
+
+
+def test_an_error_comes_back_as_its_code_alone(parties, grid):
+    tickets = ask(grid, "A", [b"question"])
+    with node(parties, "A") as fleet:
+        fleet.send(Message(Error(104, "some text"), reply_to=fleet.receive()))
+    error = reply_to(grid, tickets).error
+    assert (error.code, error.reason) == (104, None)
+
+
+def test_a_chunk_is_an_object_as_flower_makes_it():
+    assert as_object([b"ab", b"\0c"]) == ArrayChunk(memoryview(b"ab\0c")).deflate()
+
+
+def test_a_message_of_another_length_than_it_says_is_refused():
+    whole = b"".join(*split([b"one", b"", b"three"]))
+    assert join([whole[:9], whole[9:]]) == [b"one", b"", b"three"]
+    for spoiled in (b"", whole[:-1], whole[:6], whole + b"x", b"\xff" * 4 + whole[4:]):
+        with pytest.raises(ValueError, match="a message"):
+            join([spoiled])
 
 
 def test_a_node_that_died_in_mid_reply_gets_the_message_again(parties, grid, monkeypatch):

@@ -108,8 +108,8 @@ class DiskStore(SiteStore):
     def store(self, run: Run, number: int, reply: Frames) -> None:
         sizes = io.BytesIO()
         np.save(sizes, [len(frame) for frame in reply])
-        content = b"".join([sizes.getvalue(), *reply])
-        digests, path = (_digest(reply[0]), _digest(content)), self._answer_path(run, number)
+        content = [sizes.getvalue(), *reply]
+        digests, path = (_digest(reply[0]), _digest(*content)), self._answer_path(run, number)
         if self._sent(run, number) not in (None, digests):
             raise Refusal(
                 Code.ALREADY_ANSWERED,
@@ -120,7 +120,7 @@ class DiskStore(SiteStore):
             if _name_of(run) not in self.ledger.sent:
                 # Going on without a site ends the run that had it.
                 self.forget(run.agreement)
-            write_durably(path, content)
+            write_durably(path, *content)
         self.ledger.sent.setdefault(_name_of(run), {})[number] = digests
 
     def forget(self, agreement: str) -> None:
@@ -200,5 +200,8 @@ def _name_of(run: Run) -> str:
     return f"{run.agreement[:32]}-{_digest(repr(run.sites).encode())}"
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+def _digest(*content: bytes) -> str:
+    digest = hashlib.sha256()
+    for part in content:
+        digest.update(part)
+    return digest.hexdigest()[:32]

@@ -4,26 +4,26 @@ import asyncio
 import os
 import queue
 import resource
+import secrets
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
-from mmsub.deployment.protocol import HOLD_SECONDS, split
+from mmsub.deployment.protocol import HOLD_SECONDS, as_object
 from mmsub_server.superlink.connections import Connections
-from mmsub_server.superlink.pipe import Order, Receipt, Setup
+from mmsub_server.superlink.pipe import Order, Pipe, Receipt, Setup
 
 
-def main(listener: socket.socket, pipe: Connection) -> None:
-    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+def main(listener: socket.socket, pipe: Pipe) -> None:
+    inbox: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
 
     def listen() -> None:
         with suppress(EOFError, OSError):
             while True:
-                inbox.put(pipe.recv_bytes())
+                inbox.put(pipe.receive())
         # The coordinator is gone, and its successor needs the port.
         os._exit(0)
 
@@ -32,23 +32,19 @@ def main(listener: socket.socket, pipe: Connection) -> None:
     _serve(listener, pipe, inbox)
 
 
-def _serve(listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
+def _serve(listener: socket.socket, pipe: Pipe, inbox: queue.SimpleQueue[list[bytes]]) -> None:
     import uvicorn
     from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
-    from mmsub_server.flower_internals import as_objects
     from mmsub_server.superlink.fleet_proxy import FleetProxy
-
-    def send(receipt: Receipt, reply: bytes) -> None:
-        pipe.send_bytes(receipt.model_dump_json().encode())
-        pipe.send_bytes(reply)
 
     def take_orders() -> None:
         try:
             while True:
-                order = Order.model_validate_json(inbox.get())
-                head, *rest = split(inbox.get())
-                posting = proxy.post(order, bytes(head), as_objects(rest))
+                note, head, *rest = inbox.get()
+                objects = [(secrets.token_hex(32), as_object([chunk])) for chunk in rest]
+                posting = proxy.post(Order.model_validate_json(note), head, objects)
+                del rest, objects
                 asyncio.run_coroutine_threadsafe(posting, loop).result()
         finally:
             # Without this thread the run would hang, and the coordinator restarts a dead process.
@@ -69,12 +65,14 @@ def _serve(listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[b
     with suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    setup = Setup.model_validate_json(inbox.get())
+    setup = Setup.model_validate_json(inbox.get()[0])
     keys: list[Any] = [load_ssh_public_key(key.encode()) for key in setup.node_keys]
     sender = ThreadPoolExecutor(1)
     connections = Connections(len(keys))
     proxy = FleetProxy(
-        keys, connections, lambda receipt, reply: sender.submit(send, receipt, reply)
+        keys,
+        connections,
+        lambda receipt, chunks: sender.submit(pipe.send, receipt, [[c] for c in chunks]),
     )
     config = uvicorn.Config(
         proxy,
@@ -91,10 +89,10 @@ def _serve(listener: socket.socket, pipe: Connection, inbox: queue.SimpleQueue[b
     config.load()
     server = uvicorn.Server(config)
     loop = (config.get_loop_factory() or asyncio.new_event_loop)()
-    send(Receipt(), b"")
+    pipe.send(Receipt())
     threading.Thread(target=take_orders, daemon=True).start()
     loop.run_until_complete(serve())
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), Connection(int(sys.argv[2])))
+    main(socket.socket(fileno=int(sys.argv[1])), Pipe(socket.socket(fileno=int(sys.argv[2]))))

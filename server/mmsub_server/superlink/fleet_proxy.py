@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_REQUEST_BYTES
+from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_REQUEST_BYTES, Buffer
 from mmsub_server import flower_internals
 from mmsub_server.flower_internals import KEY_HEADER, Pushed
 from mmsub_server.superlink.connections import Connections
@@ -50,7 +50,7 @@ class FleetProxy:
         self,
         keys: Sequence[EllipticCurvePublicKey],
         connections: Connections,
-        deliver: Callable[[Receipt, bytes], object],
+        deliver: Callable[[Receipt, Sequence[Buffer]], object],
     ) -> None:
         self._connections = connections
         self._deliver = deliver
@@ -134,10 +134,10 @@ class FleetProxy:
             raise HTTPException(409, "No such reply is awaited from this node.")
         # Flower checks whose key signed the request, but not whom the reply says it is from.
         if reply is None or reply.sender != box.node:
-            self._hand_over(box, b"")
+            self._hand_over(box)
             raise HTTPException(400, "The reply is malformed.")
         if len(reply.head) + CHUNK_BYTES * max(len(reply.objects) - 1, 0) > box.reply_bytes:
-            self._hand_over(box, b"", oversized=True)
+            self._hand_over(box, oversized=True)
             raise HTTPException(413, "The reply is larger than its question allows.")
         self._offer_afresh(box)
         box.reply = reply
@@ -146,15 +146,17 @@ class FleetProxy:
         if not (box.message and box.reply):
             return
         if not self._link.has_reply(box.message):
-            return self._hand_over(box, b"")
+            return self._hand_over(box)
         try:
             chunks = self._link.chunks(box.reply.objects)
         except ValueError:
-            return self._hand_over(box, b"")
+            return self._hand_over(box)
         if chunks is not None:
-            self._hand_over(box, b"".join([box.reply.head, *chunks]))
+            self._hand_over(box, [box.reply.head, *chunks])
 
-    def _hand_over(self, box: _Mailbox, reply: bytes, *, oversized: bool = False) -> None:
+    def _hand_over(
+        self, box: _Mailbox, reply: Sequence[Buffer] = (), *, oversized: bool = False
+    ) -> None:
         """The coordinator reads an empty reply as a malformed one, and stops the run."""
         self._deliver(Receipt(ticket=box.ticket, oversized=oversized), reply)
         self._empty(box)

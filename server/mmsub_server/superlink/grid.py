@@ -1,12 +1,11 @@
 """A Flower Grid on a SuperLink that it starts, and restarts whenever that dies."""
 
-import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,11 +13,12 @@ from flwr.app import Error, Message, RecordDict
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
+from mmsub.deployment.protocol import Chunk, join, split
 from mmsub.federation.agreement import SiteCard
 from mmsub_server import flower_internals
 from mmsub_server.base_grid import BaseGrid
-from mmsub_server.federation import OVERSIZED, allowed_reply_bytes
-from mmsub_server.superlink.pipe import Order, Receipt, Setup
+from mmsub_server.federation import OVERSIZED, allowed_reply_bytes, content_of, frames_of
+from mmsub_server.superlink.pipe import Order, Pipe, Receipt, Setup
 
 _FIRST_NODE = 100
 _MOST_FAILED_STARTS = 3
@@ -62,19 +62,17 @@ class LinkGrid(BaseGrid):
             try:
                 if not self._pipe.poll(_WAIT_SECONDS):
                     return
-                receipt = Receipt.model_validate_json(self._pipe.recv_bytes())
-                serialised = self._pipe.recv_bytes()
+                note, *chunks = self._pipe.receive()
             except EOFError, OSError:
                 self._restart()
                 return
             self._failed_starts = 0
+            receipt = Receipt.model_validate_json(note)
             question = self._unanswered.pop(receipt.ticket, None)
             if question and receipt.ticket in wanted:
                 wanted.remove(receipt.ticket)
-                body: RecordDict | Error = Error(OVERSIZED)
-                if not receipt.oversized:
-                    body = flower_internals.reply_from_bytes(serialised)
-                del serialised
+                body = Error(OVERSIZED) if receipt.oversized else _reply_in(chunks)
+                del chunks
                 yield Message(body, reply_to=question)
 
     def _order(self, messages: Mapping[str, Message]) -> None:
@@ -89,16 +87,16 @@ class LinkGrid(BaseGrid):
                 message_type=first.metadata.message_type,
                 reply_bytes=allowed_reply_bytes(first.content),
             )
-            self._send(order.model_dump_json().encode())
-            self._send(flower_internals.content_to_bytes(first.content))
+            self._send(order, split(frames_of(first.content)))
 
-    def _send(self, data: bytes) -> None:
+    def _send(self, note: Setup | Order, chunks: Sequence[Chunk] = ()) -> None:
         # The next pull finds a dead SuperLink, and sends all that is unanswered again.
         with suppress(ConnectionError):
-            self._pipe.send_bytes(data)
+            self._pipe.send(note, chunks)
 
     def _start(self) -> None:
-        self._pipe, far_end = multiprocessing.Pipe()
+        near_end, far_end = socket.socketpair()
+        self._pipe = Pipe(near_end)
         inherited = [self._listener.fileno(), far_end.fileno()]
         # Flower's variables could open other interfaces, or move its state to a database.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FLWR_")}
@@ -110,7 +108,7 @@ class LinkGrid(BaseGrid):
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self._send(self._setup.model_dump_json().encode())
+        self._send(self._setup)
 
     def _stop(self) -> None:
         self._pipe.close()
@@ -125,6 +123,15 @@ class LinkGrid(BaseGrid):
         log.warning("The SuperLink stopped. Starting it again.")
         self._start()
         self._order(self._unanswered)
+
+
+def _reply_in(chunks: Sequence[bytes]) -> RecordDict | Error:
+    """With no content, the coordinator reads it as malformed."""
+    try:
+        code, *frames = join(chunks)
+        return Error(int(code)) if code else content_of(frames)
+    except ValueError:
+        return RecordDict()
 
 
 def _listen(host: str, port: int) -> socket.socket:
