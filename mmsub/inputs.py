@@ -22,6 +22,7 @@ class Inputs:
             values, or the paths of slide files.
         weights: The site's own folder with the pretrained encoder, if its data file names one.
         first_layout: `layout` as release 0.1.0 gave it, where that differs. Its models hold this.
+        device: Where the site runs networks, if its data file says.
     """
 
     patients: Sequence[str]
@@ -31,6 +32,7 @@ class Inputs:
     details: Sequence[Any] = field(default=(), repr=False)
     weights: Path | None = None
     first_layout: str | None = None
+    device: str | None = None
 
     def __len__(self) -> int:
         return len(self.patients)

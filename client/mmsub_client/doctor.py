@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from mmsub._util.device_names import chosen_device
 from mmsub._util.errors import MmsubError
 from mmsub._util.extras import require_extras
+from mmsub.data.data_file import DataLike, load_data
 from mmsub.study import Study
 from mmsub_client.connection import (
     ProxyTrouble,
@@ -31,7 +33,7 @@ def diagnose(hospital: HospitalFolder) -> list[Finding]:
     study = hospital.agreement.study if approved else hospital.profile.invitation.study
     return [
         _checked("data", lambda: _data(hospital, approved)),
-        _checked("GPU", lambda: _gpu(study)),
+        _checked("GPU", lambda: _gpu(study, hospital.profile.data)),
         *_network(hospital),
     ]
 
@@ -55,18 +57,23 @@ def _data(hospital: HospitalFolder, approved: bool) -> str:
     return f"{len(cohort)} patients: {held}.{'' if approved else ' No study is approved yet.'}"
 
 
-def _gpu(study: Study) -> str:
-    if study.device == "cpu" or not study.uses_networks:
+def _gpu(study: Study, data: DataLike) -> str:
+    if not study.uses_networks:
         return "The study needs none."
+    wanted = chosen_device(load_data(data, study).device or study.device)
+    if wanted == "cpu":
+        return "The networks are set to train on the CPU."
     require_extras("This study", "networks")
     import torch
 
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_name()
-    remedy = "Install an NVIDIA driver and a CUDA build of torch"
-    if study.device == "cuda":
-        raise MmsubError(f"The study demands one. {remedy}, or ask for 'device: auto'.")
-    return f"None found, so the networks train on the CPU, slowly. {remedy} to use one."
+    from mmsub._util.devices import pick_device
+
+    if (device := pick_device(wanted)).type == "cuda":
+        return f"{device}: {torch.cuda.get_device_name(device)}"
+    return (
+        "None found, so the networks train on the CPU, slowly. Install an NVIDIA driver and a CUDA "
+        "build of torch to use one."
+    )
 
 
 def _network(hospital: HospitalFolder) -> list[Finding]:

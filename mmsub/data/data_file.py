@@ -5,9 +5,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from mmsub._util.errors import Problems
+from mmsub._util.device_names import device_name
+from mmsub._util.errors import MmsubError, Problems
 from mmsub.readers.sources import Labels, PatientIdRules, RecordsSource
 from mmsub.settings import (
     PathOrFrame,
@@ -59,6 +60,15 @@ class DataFile(Settings):
     site_modalities: dict[Text, Texts] = Field(default_factory=dict)
     subgroups: Subgroups | None = None
     follow_up: FollowUp | None = None
+    device: str | None = None
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, text: str | None) -> str | None:
+        try:
+            return text and device_name(text)
+        except MmsubError as error:
+            raise ValueError(str(error)) from None
 
 
 type DataLike = DataFile | Mapping[str, Any] | Path | str

@@ -1,7 +1,7 @@
 """Reading all of a data file into a cohort."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -82,7 +82,8 @@ def read_files(
             wanted = {p for p in labels if name in held.get(sites.get(p, ""), [name])}
         readings[name] = reading = Reading(name, ids, wanted, for_training, problems, fields)
         with problems.caught():
-            inputs[name] = _wanted_rows(modality.read(data.modalities[name], reading), reading)
+            read = _wanted_rows(modality.read(data.modalities[name], reading), reading)
+            inputs[name] = replace(read, device=data.device)
     problems.found += mismatches(labelling, list(readings.values()))
 
     patients = {patient for found in inputs.values() for patient in found.patients}

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -153,6 +153,23 @@ def kinds_in_package_of(plugin: object) -> Kinds:
     )
 
 
+class UnformedRows(ABC):
+    """Stands for a block of rows, where their lengths and sums cost less than the rows would."""
+
+    shape: tuple[int, int]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abstractmethod
+    def lengths(self) -> Floats:
+        """Each row's L2 norm, or more."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Floats) -> Floats:
+        """A row of weight 0 adds nothing, even if it is not finite."""
+
+
 class PatientSum(Question):
     """A sum of one row for each patient: the only kind that differential privacy allows.
 
@@ -172,7 +189,7 @@ class PatientSum(Question):
         """The most that adding or removing one patient can move the answer, in L2 norm."""
 
     @abstractmethod
-    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
+    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats | UnformedRows]:
         """Blocks with at most one row for each chosen patient of the site's cohort.
 
         A row is that patient's part of all the arrays of `shapes`, flattened in order. It must
@@ -182,7 +199,8 @@ class PatientSum(Question):
     def answer(self, site: Site) -> Arrays:
         total = np.zeros(self.size(site.study))
         for block in self.rows(site, site.members("all")):
-            total += block.sum(axis=0)
+            unformed = isinstance(block, UnformedRows)
+            total += block.weighted_sum(np.ones(len(block))) if unformed else block.sum(axis=0)
         return unflatten(total, self.shapes(site.study))
 
 

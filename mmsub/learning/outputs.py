@@ -21,6 +21,7 @@ class Outputs:
         logits: Patients by modalities by classes.
         log_priors: Modalities by classes: the prior that each one's logits carry.
         representations: Only if the fusion needs them, and only of modalities that someone has.
+        device: That of the inputs.
     """
 
     modalities: tuple[str, ...]
@@ -28,6 +29,7 @@ class Outputs:
     logits: Floats
     log_priors: Floats
     representations: Mapping[str, Floats]
+    device: str | None = None
 
     def __len__(self) -> int:
         return len(self.present)

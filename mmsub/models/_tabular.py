@@ -23,6 +23,9 @@ from mmsub.study import Study
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+# Their genes' scores take 300 MB. With more, each batch's are worked out again.
+_MOST_PATIENTS_KEPT = 4096
+
 
 class TabularNetwork(NetworkModel):
     """Hidden layers, whose last is the representation, and a linear head.
@@ -78,8 +81,10 @@ class TabularNetwork(NetworkModel):
         self, setup: ArrayBundle, inputs: Inputs, study: Study, *, learning: bool
     ) -> Batcher:
         if "genes" in setup:
-            return lambda rows: (gene_scores(setup, inputs, rows),)
-        if learning and self.neighbours:
+            if len(inputs) > _MOST_PATIENTS_KEPT:
+                return lambda rows: (gene_scores(setup, inputs, rows),)
+            scores = gene_scores(setup, inputs, np.arange(len(inputs)))
+        elif learning and self.neighbours:
             scores = scaled_with_neighbours(setup, inputs.features, self.neighbours)
         else:
             scores = scaled(setup, inputs.features)
@@ -176,7 +181,7 @@ def fit_genes(modality: str, training: Training) -> Steps[ArrayBundle]:
 
 def gene_scores(setup: ArrayBundle, inputs: Inputs, rows: Integers) -> Floats:
     """A gene that a new patient lacks counts as the study's mean."""
-    calls = np.stack([inputs.details[row] for row in rows]).take(setup["genes"], axis=1)
+    calls = _calls(inputs.take(rows)).take(setup["genes"], axis=1)
     scores = (calls - setup["mean"].astype(np.float32)) / setup["scale"].astype(np.float32)
     scores[calls == UNMEASURED] = 0
     return scores

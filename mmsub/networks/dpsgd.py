@@ -1,14 +1,15 @@
 """Training under differential privacy: each step is one noisy sum of patients' gradients."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from mmsub._util.arrays import Arrays, Floats, Mask, Shapes
+from mmsub._util.arrays import Arrays, Mask, Shapes
 from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.question import Noise, PatientSum, Steps, ask
+from mmsub.federation.question import Noise, PatientSum, Steps, UnformedRows, ask
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
 from mmsub.networks.fedavg import Fit, ServerAdam, fitted_bundle, measure
@@ -58,17 +59,20 @@ class PatientGradients(NetworkQuestion, PatientSum):
     def sensitivity(self) -> float:
         return self.clip
 
-    def rows(self, site: Site, chosen: Mask) -> Iterator[Floats]:
-        from mmsub.networks.torch.gradients import patient_gradients
+    def rows(self, site: Site, chosen: Mask) -> Iterator[UnformedRows]:
+        from mmsub.networks.torch.gradients import PatientDifferentiator
 
         examples = self.task.examples(site)["all"]
         rows = np.flatnonzero(chosen[site.cohort.rows[str(self.task.modality)]])
         weights = class_weights(examples.network.imbalance, self.task.setup["class_counts"])
-        for block_rows, block in patient_gradients(examples, self.chunks, rows):
+        build = partial(PatientDifferentiator, examples)
+        # Where the gate hands over one patient at a time, each would keep a module.
+        own = site.cached(("module", self.task.key), build) if len(site.cohort) > 1 else build()
+        for block_rows, block in own.gradients(self.chunks, rows):
             # Clipping would undo a weight on the loss, so the weight comes after it.
             factors = weights[examples.labels[block_rows]] / weights.max()
-            factors *= self.clip / np.maximum(np.linalg.norm(block, axis=1), self.clip)
-            yield block * factors[:, None].astype(np.float32)
+            block.scale(factors * self.clip / np.maximum(block.lengths(), self.clip))
+            yield block
 
 
 def refuse_too_large(name: str, weights: int, *, limit: int) -> None:

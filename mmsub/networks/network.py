@@ -24,13 +24,20 @@ type Remedy = Literal["none", "oversample", "stratified", "loss_weights"]
 MAX_CANDIDATES = 32
 # An alias is evaluated late, so a network can name its module's type without importing torch.
 type Module = nn.Module
-# The arguments of the module: NumPy arrays, or anything with `to(device)`.
+# The arguments of the module: NumPy arrays, anything with `to(device)`, or either one `Deferred`.
 type Batch = tuple[Any, ...]
 type Batcher = Callable[[Integers], Batch]
 type SetupSpecs = tuple[Specs, dict[str, Any]]
 Width = Annotated[int, Field(ge=1, le=16384)]
 Widths = Annotated[tuple[Width, ...], Field(max_length=16)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Part of a batch, read on a thread while the batch before trains. It must draw nothing."""
+
+    read: Callable[[], Any]
 
 
 def balancing_weights(class_counts: Integers) -> Floats:
@@ -82,7 +89,7 @@ class TrainingSettings(Settings):
         local_steps: In place of `local_epochs`, the batches that a site of any size takes.
         proximal: FedProx's mu: the pull of a site's weights towards the shared ones.
         server_optimiser: `adam` is FedAdam.
-        mixed_precision: With None, only on a GPU.
+        mixed_precision: With None, float32 on any device, but for a pretrained encoder on a GPU.
         private_steps: Under differential privacy, these take the place of the rounds.
         private_rate: The chance that a patient takes part in a private step.
         clip: The greatest length of a patient's gradient in a private step.
@@ -145,9 +152,10 @@ class Network(TrainingSettings):
     statistics that were asked first; a fitted bundle holds them too, and can stand in for it.
     """
 
-    # Whether every layer sees one patient in each row, as Opacus's per-sample gradients need.
-    # Otherwise a private step takes the patients one at a time.
+    # Whether a patient is one row of a batch, so that prediction can take many at once.
     row_per_patient: ClassVar[bool] = False
+    # Whether it is large enough to train in mixed precision on a GPU unless the study says no.
+    mixed_on_gpu: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, setup: ArrayBundle, inputs: Any, study: Study, *, starting: bool) -> nn.Module:

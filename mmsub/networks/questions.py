@@ -147,10 +147,13 @@ class NetworkSize(NetworkQuestion):
         return {"sites": (), "millions": (2,), "rest": (2,), "probe": (2,)}
 
     def answer(self, site: Site) -> Arrays:
-        from mmsub.networks.torch import weights
+        from mmsub.networks.torch import running, weights
 
-        module = weights.restore(self.task.examples(site)["training"], [])
+        examples = self.task.examples(site)["training"]
+        module, device = weights.restore(examples, []), running.device_of(examples)
         values = weights.flatten(module)
+        # A private step must not fail, so a device that is missing or full has to show here.
+        running.within_memory(lambda _: module.to(device), 1)
         sample = values[:: max(len(values) // _PROBED_WEIGHTS, 1)].astype(np.float64)
         probe = np.tanh(sample) @ np.cos(np.arange(len(sample)))
         trainable = sum(parameter.numel() for parameter in weights.trainable(module))

@@ -9,11 +9,13 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from mmsub._util.arrays import Floats, Mask
 from mmsub._util.progress import log
-from mmsub.federation.question import Noise, PatientSum
+from mmsub.federation.question import Noise, PatientSum, UnformedRows
 from mmsub.federation.site import Site
 
 # The smallest uniform is 2**-53, so no draw lies further out than this many deviations.
 FARTHEST_DRAW = 8.6
+# Pairs of draws that stay in a processor's cache.
+_PAIRS_AT_ONCE = 1 << 13
 
 
 def stream_key(secret: bytes, *context: object) -> bytes:
@@ -31,10 +33,20 @@ class Draws:
     def uniform(self, size: int) -> Floats:
         """On (0, 1]."""
         words = np.frombuffer(self._stream.update(bytes(8 * size)), dtype="<u8")
-        return ((words >> 11) + 1) * 2.0**-53
+        return ((words >> 11).view(np.int64) + 1) * 2.0**-53
 
     def normal(self, size: int) -> Floats:
-        return np.sqrt(-2 * np.log(self.uniform(size))) * np.cos(2 * np.pi * self.uniform(size))
+        """Box-Muller, in float64: a coarser grid of noise would show through the fixed point."""
+        draws = np.empty(size + size % 2)
+        for start in range(0, size, 2 * _PAIRS_AT_ONCE):
+            first, second = draws[start : start + 2 * _PAIRS_AT_ONCE].reshape(2, -1)
+            radius = np.sqrt(-2 * np.log(self.uniform(len(first))))
+            # Half the angle's tangent gives its sine and cosine, and NumPy vectorises only that.
+            tangent = np.tan(np.pi * (self.uniform(len(first)) - 0.5))
+            scale = 2 * radius / (1 + tangent * tangent)
+            np.multiply(scale, tangent, out=first)
+            np.subtract(scale, radius, out=second)
+        return draws[:size]
 
     def sample(self, site: Site, noise: Noise) -> Mask:
         """A Poisson sample of the release's group."""
@@ -78,12 +90,18 @@ def clipped_sum(question: PatientSum, site: Site, chosen: Mask, *, batched: bool
     return total
 
 
-def _clipped(blocks: Iterable[Floats], size: int, limit: float, *, most: int) -> Floats:
+def _clipped(
+    blocks: Iterable[Floats | UnformedRows], size: int, limit: float, *, most: int
+) -> Floats:
     total = np.zeros(size)
     for block in blocks:
         most -= len(block)
         if block.shape[1:] != (size,) or most < 0:
             raise ValueError(f"the rows are not one of {size} numbers for each patient")
+        if isinstance(block, UnformedRows):
+            # The limit over an infinite length is 0, and over NaN it becomes 0.
+            total += block.weighted_sum(np.fmax(limit / np.maximum(block.lengths(), limit), 0))
+            continue
         lengths = np.sqrt(np.einsum("ij,ij->i", block, block, dtype=np.float64))
         usable = np.isfinite(lengths)
         if not usable.all():

@@ -30,9 +30,19 @@ class Bag:
     def __len__(self) -> int:
         return sum(self.counts)
 
-    def features(self) -> Floats:
-        """Patches by features, in float32."""
-        return np.concatenate([load_features(slide.path)[:n] for slide, n in self._parts()])
+    def features(self, rows: Integers | None = None) -> Floats:
+        """Patches by features, in float32. With `rows`, which must rise, only those are read."""
+        if rows is None:
+            parts = [load_features(slide.path)[:n] for slide, n in self._parts()]
+        else:
+            starts = np.cumsum([0, *self.counts[:-1]])
+            by_slide = np.split(rows, np.searchsorted(rows, starts[1:]))
+            parts = [
+                load_features(slide.path, own - start)
+                for slide, start, own in zip(self.slides, starts, by_slide, strict=True)
+                if len(own)
+            ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def boxes(self) -> Floats:
         """Left, top, right and bottom in level-0 pixels. NaN where the file does not say."""

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f
 
-from mmsub._util.arrays import Array, Floats
+from mmsub._util.arrays import Array, Floats, Integers
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import check_format_version
 from mmsub.readers.spelling import heading_key
@@ -73,10 +73,21 @@ def sum_features(path: Path) -> FeatureSum:
     return FeatureSum(total, patches, layout, tissue, str(encoder or ""), first_layout)
 
 
-def load_features(path: Path) -> Floats:
+def load_features(path: Path, rows: Integers | None = None) -> Floats:
+    """All of a file's patches, or only those at `rows`, which must rise."""
     with opened(path) as file:
-        features = read_whole(_features(file, path))
+        dataset = _features(file, path)
+        features = read_whole(dataset) if rows is None else _read_rows(dataset, path, rows)
     return features.reshape(-1, features.shape[-1]).astype(np.float32, copy=False)
+
+
+def _read_rows(dataset: h5d.DatasetID, path: Path, rows: Integers) -> Array:
+    """From a dataset that lies in one piece, copying is several times quicker than HDF5."""
+    offset, size = dataset.get_offset(), math.prod(dataset.shape) * dataset.dtype.itemsize
+    if offset is None or dataset.get_storage_size() != size:
+        return h5py.Dataset(dataset)[(0,) * (dataset.rank - 2) + (rows,)]
+    stored = np.memmap(path, dataset.dtype, "r", offset, dataset.shape[-2:])
+    return np.asarray(stored).take(rows, axis=0)
 
 
 def load_boxes(path: Path) -> Floats:

@@ -65,7 +65,7 @@ def prepare_slides(
     ids = read_patient_ids(data)
     # Every folder and download is checked before hours are spent on the first modality.
     plans = {
-        name: _plan(study.modalities[name], source, study.device)
+        name: _plan(study.modalities[name], source, data.device or study.device)
         for name, source in sources.items()
     }
     tables = [_prepare(name, *plan, ids, workers, scheduler) for name, plan in plans.items()]

@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -5,8 +8,12 @@ import torch
 from mmsub._util.arrays import softmax
 from mmsub._util.errors import MmsubError
 from mmsub.assessment.metrics import score
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.site import Site
+from mmsub.learning.scaling import scaled
+from mmsub.models._bags.loading import BagLoader
 from mmsub.models._bags.module import AttentionHead, PatchHead
+from mmsub.slides.bags import Bag
 from tests.support import fused_probabilities, run
 
 SIZES = [5, 1, 12]
@@ -99,6 +106,33 @@ def test_the_second_stage_trains_the_last_layer_alone(synthetic):
     last = 17 * 4
     np.testing.assert_allclose(both[:-last], first[:-last], atol=1e-7)
     assert np.abs(both - first)[-last:].mean() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((30, 6), {"dtype": "f4"}),
+        ((1, 30, 6), {"dtype": ">f2"}),
+        ((30, 6), {"dtype": "f4", "chunks": (1, 6)}),
+        ((1, 30, 6), {"dtype": "f8", "compression": "gzip"}),
+    ],
+)
+def test_a_loader_gives_drawn_patches_of_all_slides_as_scaled_does(tmp_path, shape, options):
+    random, slides = np.random.default_rng(0), []
+    for name in "abc":
+        with h5py.File(tmp_path / name, "w", userblock_size=512) as file:
+            file.create_dataset("features", data=random.normal(size=shape), **options)
+        slides.append(SimpleNamespace(path=tmp_path / name))
+    bags = [Bag(tuple(slides), (20, 1, 30)), Bag(tuple(slides[:1]), (9,))]
+    setup = ArrayBundle({"kept": [0, 2, 5], "mean": [1.0, 0, -1], "scale": [2.0, 1, 3]})
+    loader = BagLoader(setup, bags, max_patches=12)
+    for _ in range(2):
+        patches, sizes = loader(np.array([0, 1]))
+        drawn, small = np.split(patches.read(), [12])
+        assert sizes.tolist() == [12, 9]
+        np.testing.assert_allclose(small, scaled(setup, bags[1].features()), atol=1e-6)
+        distances = np.abs(drawn[:, None] - scaled(setup, bags[0].features())).max(axis=2)
+        assert distances.min(axis=1).max() < 1e-6 and len(set(distances.argmin(axis=1))) == 12
 
 
 def test_training_through_a_vote_is_refused(synthetic):

@@ -15,7 +15,7 @@ from mmsub.learning.scaling import public_scaling
 from mmsub.networks.dpsgd import PatientGradients
 from mmsub.networks.network import class_statistics
 from mmsub.networks.questions import Task
-from mmsub.networks.torch.gradients import patient_gradients
+from mmsub.networks.torch.gradients import PatientDifferentiator
 from mmsub.networks.torch.weights import flatten, restore
 from mmsub.privacy.mechanism import clipped_sum
 from mmsub.study import load_study
@@ -39,7 +39,10 @@ def gradient_question(study, cohort):
 
 
 class HugeBag:
-    def features(self):
+    def __len__(self):
+        return 5000
+
+    def features(self, rows):
         return np.random.default_rng(0).normal(size=(5000, 24)).astype(np.float32) * 1e6
 
 
@@ -70,19 +73,46 @@ def test_one_extreme_patient_moves_the_sum_by_at_most_the_sensitivity(
     assert np.linalg.norm(with_extreme - without) <= question.sensitivity() * (1 + 1e-4)
 
 
-def test_opacus_gives_each_patient_the_gradient_that_autograd_does(synthetic):
-    study, cohort = synthetic("clinical", "mlp")
-    question, rows = gradient_question(study, cohort), np.arange(3, 9)
-    examples = question.task.examples(Site("", study, cohort))["all"]
-    ((_, ours),) = patient_gradients(examples, question.chunks, rows)
-    module = restore(examples, question.chunks).eval()
-    for row, gradient in zip(rows, ours, strict=True):
-        logits = module(torch.tensor(examples.batcher([row])[0]))
-        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(examples.labels[[row]]))
-        theirs = torch.cat(
-            [g.ravel() for g in torch.autograd.grad(loss, list(module.parameters()))]
-        )
-        np.testing.assert_allclose(gradient, theirs, atol=1e-5)
+@pytest.mark.parametrize("kind", ["mlp", "snn"])
+def test_ghost_clipping_gives_the_sum_that_opacus_does(kind):
+    from opacus import GradSampleModule
+
+    study, cohort = study_with(kind=kind, hidden=[9, 7]), make_cohort(700, {"x": 8}, absent=0)
+    question, site = gradient_question(study, cohort), Site("", study, cohort)
+    chosen = np.arange(len(cohort)) % 7 > 0
+    examples = question.task.examples(site)["all"]
+    module = restore(examples, question.chunks).train()
+    for layer in module.body[2::3]:
+        layer.eval()
+    logits = GradSampleModule(module, loss_reduction="sum")(
+        torch.tensor(examples.batcher(np.flatnonzero(chosen))[0], requires_grad=True)
+    )
+    labels = torch.tensor(cohort.labels[chosen])
+    torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+    rows = torch.cat([p.grad_sample.flatten(1) for p in module.parameters()], dim=1).detach()
+    factors = (CLIP / rows.norm(dim=1)).clamp(max=1)
+    assert factors.min() < 1 == factors.max()
+    ours = clipped_sum(question, site, chosen, batched=True)
+    np.testing.assert_allclose(ours, factors @ rows, atol=1e-4)
+    few = chosen & (np.arange(len(cohort)) < 9)
+    alone, together = (clipped_sum(question, site, few, batched=b) for b in (False, True))
+    np.testing.assert_allclose(alone, together, atol=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "hidden"), [("snn", [900, 701]), ("mlp", [128, 64])])
+def test_other_patients_change_no_bit_of_a_patients_gradient(kind, hidden):
+    """Crafted weights can make the rounding of a sum decide a gradient's direction."""
+    study, cohort = study_with(kind=kind, hidden=hidden), make_cohort(90, {"x": 37}, absent=0)
+    question = gradient_question(study, cohort)
+    own = PatientDifferentiator(question.task.examples(Site("", study, cohort))["all"])
+
+    def factors(rows):
+        ((_, block),) = own.gradients(question.chunks, np.array(rows))
+        return torch.cat([part for pair in block._factors for part in pair], dim=1)
+
+    everyone = factors(range(90))
+    for rows in ([5], [2, 5], range(1, 70), range(0, 90, 7)):
+        assert torch.equal(factors(rows), everyone[list(rows)])
 
 
 def test_a_private_network_learns_from_nothing_but_its_planned_noisy_sums():

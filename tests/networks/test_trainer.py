@@ -17,6 +17,7 @@ from mmsub.networks.fedavg import ServerAdam
 from mmsub.networks.network import epoch_batches
 from mmsub.networks.questions import HeldOutLoss, TrainedWeights
 from mmsub.networks.torch.weights import flatten, restore
+from mmsub.study import load_study
 from tests.support import make_cohort, make_study, run, run_recording_totals
 
 COHORT = make_cohort(widths={"x": 8}, absent=0)
@@ -139,7 +140,8 @@ def test_the_server_optimiser_is_adam():
 def test_mixed_precision_stays_close_to_full_and_is_never_emulated(native, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     full, mixed = (
-        weights_of(study_with(**FULL_BATCH_SGD, mixed_precision=m)) for m in (False, True)
+        weights_of(load_study(study_with(**FULL_BATCH_SGD, mixed_precision=m), {"device": "cpu"}))
+        for m in (False, True)
     )
     difference = np.abs(full - mixed).max()
     assert difference < 0.01 and (difference > 0) == native
@@ -257,10 +259,3 @@ def test_a_network_that_diverges_is_an_error_with_a_remedy(caplog):
     with pytest.raises(MmsubError):
         run(study_with(optimiser="sgd", learning_rate=1e12, local_epochs=5), COHORT)
     assert "Lower its learning_rate" in caplog.text
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_asking_for_a_gpu_that_is_not_there_is_an_error():
-    model = run(study_with(rounds=1), COHORT).model
-    with pytest.raises(MmsubError, match="no GPU"):
-        replace(model, study=model.study.model_copy(update={"device": "cuda"})).outputs(COHORT)

@@ -183,7 +183,9 @@ class Gate:
         total = clipped_sum(question, site, draws.sample(site, noise), batched=batched)
         # Cutting moves two sums no further apart, where an overflow would tell of the patients.
         room = fixed_point.LARGEST_TOTAL / sites / 2
-        return total.clip(-room, room) + deviation * draws.normal(len(total))
+        noisy = draws.normal(len(total))
+        noisy *= deviation
+        return np.add(noisy, total.clip(-room, room, out=total), out=noisy)
 
     def _describe(
         self,

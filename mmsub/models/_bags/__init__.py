@@ -1,9 +1,8 @@
 """Networks on each patient's bag of patch features."""
 
-import numpy as np
 from pydantic import Field
 
-from mmsub._util.arrays import Floats, Integers
+from mmsub._util.arrays import Floats
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Steps
 from mmsub.federation.terms import MODEST as MODEST
@@ -14,15 +13,12 @@ from mmsub.federation.terms import flags as flags
 from mmsub.federation.terms import indices as indices
 from mmsub.federation.terms import modest as modest
 from mmsub.inputs import Inputs
-from mmsub.learning.scaling import public_scaling, scaled, scaling_specs
+from mmsub.learning.scaling import public_scaling, scaling_specs
 from mmsub.learning.statistics import fit_scaling
 from mmsub.learning.training import Training
 from mmsub.networks.model import NetworkModel
-from mmsub.networks.network import Batch, Batcher, Dropout, SetupSpecs, Widths, dense_weights
+from mmsub.networks.network import Batcher, Dropout, SetupSpecs, Widths, dense_weights
 from mmsub.study import Study
-
-# Past this, a site reads a bag from its disk each time.
-_BYTES_KEPT = 1 << 30
 
 
 class BagNetwork(NetworkModel):
@@ -50,27 +46,9 @@ class BagNetwork(NetworkModel):
     def batcher(
         self, setup: ArrayBundle, inputs: Inputs, study: Study, *, learning: bool
     ) -> Batcher:
-        import torch
+        from mmsub.models._bags.loading import BagLoader
 
-        kept: dict[int, Floats] = {}
-        room = _BYTES_KEPT
-
-        def bag(row: int) -> Floats:
-            nonlocal room
-            patches = kept.get(row)
-            if patches is None:
-                patches = scaled(setup, inputs.details[row].features())
-                if patches.nbytes <= room:
-                    kept[row], room = patches, room - patches.nbytes
-            if learning and len(patches) > self.max_patches:
-                return patches[torch.randperm(len(patches))[: self.max_patches].numpy()]
-            return patches
-
-        def batch(rows: Integers) -> Batch:
-            bags = [bag(row) for row in rows.tolist()]
-            return np.concatenate(bags), np.array([len(patches) for patches in bags])
-
-        return batch
+        return BagLoader(setup, inputs.details, self.max_patches if learning else None)
 
     def hidden_weights(self, modality: str, study: Study, width: int) -> int:
         return dense_weights(width, *self.hidden)

@@ -28,7 +28,7 @@ from mmsub.models.backbone.pretrained import (
     patch_settings,
 )
 from mmsub.models.patches import Patches
-from mmsub.networks.network import Batch, Batcher, Module, SetupSpecs
+from mmsub.networks.network import Batch, Batcher, Deferred, Module, SetupSpecs
 from mmsub.privacy.accounting import Releases
 from mmsub.slides.settings import require_slides_extra as require_slides_extra
 from mmsub.slides.threads import ahead
@@ -47,6 +47,7 @@ class Backbone(Patches):
     """
 
     extras = ("networks", "slides")
+    mixed_on_gpu = True
 
     tuned_share: float = Field(default=1, gt=0, le=1)
     learning_rate: PositiveFloat = 1e-5
@@ -112,8 +113,9 @@ class Backbone(Patches):
         def batch(rows: Integers) -> Batch:
             # Drawn here, because on the threads their order would decide who gets which.
             wanted = [(inputs.details[row], patches_of(inputs.details[row])) for row in rows]
-            bags = list(ahead(lambda own: own[0].pixels(shape, own[1]), wanted, threads))
-            return np.concatenate(bags), np.array([len(pixels) for pixels in bags])
+            bags = ahead(lambda own: own[0].pixels(shape, own[1]), wanted, threads)
+            sizes = np.array([len(patches) for _, patches in wanted])
+            return Deferred(lambda: np.concatenate(list(bags))), sizes
 
         return batch
 

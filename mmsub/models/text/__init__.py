@@ -45,6 +45,7 @@ class Text(NetworkModel):
     """
 
     extras = ("networks", "text")
+    mixed_on_gpu = True
 
     pretrained: str = Field(default="google-bert/bert-base-uncased", min_length=1)
     max_missing: float = Field(default=0.75, ge=0, le=1)

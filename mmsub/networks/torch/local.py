@@ -3,25 +3,20 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from mmsub._util.arrays import Floats, Integers
-from mmsub._util.devices import pick_device, quickest_type
+from mmsub._util.devices import quickest_type
 from mmsub._util.errors import MmsubError
-from mmsub.networks.network import Batch, Examples, Network, class_weights, epoch_batches
+from mmsub.networks.network import Examples, Network, class_weights, epoch_batches
+from mmsub.networks.torch.running import batches_on, device_of, within_memory
 from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, trainable
 
 _PLAIN_ROWS_AT_ONCE = 256
-
-
-def batch_on(device: torch.device, examples: Examples, rows: Integers) -> Batch:
-    return tuple(
-        (torch.from_numpy(part) if isinstance(part, np.ndarray) else part).to(device)
-        for part in examples.batcher(rows)
-    )
 
 
 def run_network(examples: Examples, chunks: Sequence[Floats], method: str = "__call__") -> Floats:
@@ -29,19 +24,18 @@ def run_network(examples: Examples, chunks: Sequence[Floats], method: str = "__c
 
     Logits come with the study's own class shares, whatever remedy for imbalance trained them.
     """
-    results = np.concatenate(list(_results(examples, chunks, method)))
-    return results if method == "represent" else results + examples.prior_shift.astype(np.float32)
+    network, device, rows = examples.network, device_of(examples), np.arange(len(examples.inputs))
+    module = restore(examples, chunks).eval()
 
+    @torch.no_grad()
+    def run(size: int) -> Floats:
+        compute = getattr(module.to(device), method)
+        batches = batches_on(device, examples, np.split(rows, rows[size::size]))
+        return np.concatenate([compute(*batch).float().cpu().numpy() for batch in batches])
 
-def _results(examples: Examples, chunks: Sequence[Floats], method: str) -> Iterator[Floats]:
-    network, device = examples.network, pick_device(examples.study.device)
-    compute = getattr(restore(examples, chunks).to(device).eval(), method)
-    rows = np.arange(len(examples.inputs))
     size = _PLAIN_ROWS_AT_ONCE if network.row_per_patient else network.batch_size
-    for start in range(0, len(rows), size):
-        with torch.no_grad():
-            result = compute(*batch_on(device, examples, rows[start : start + size]))
-        yield result.float().cpu().numpy()
+    results = within_memory(run, min(size, len(rows)))
+    return results if method == "represent" else results + examples.prior_shift.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -54,12 +48,18 @@ class LocalResult:
 
 
 def train_locally(examples: Examples, chunks: Sequence[Floats], seed: int) -> LocalResult:
-    network, device = examples.network, pick_device(examples.study.device)
+    train = partial(_train, examples, chunks, seed)
+    return within_memory(train, examples.network.batch_size)
+
+
+def _train(examples: Examples, chunks: Sequence[Floats], seed: int, at_once: int) -> LocalResult:
+    network, device = examples.network, device_of(examples)
     module = restore(examples, chunks).to(device).train()
     for layer in batch_norms(module, frozen=True):
         layer.eval()
     with seeded(seed, device):
-        loss = _run_epochs(module, examples, device, np.random.default_rng(seed))
+        batches = list(_batches(examples, np.random.default_rng(seed)))
+        loss = _run_epochs(module, examples, device, batches, at_once)
     if not np.isfinite(loss):
         raise MmsubError("A network's training loss is not finite. Lower its learning_rate.")
     weights = class_weights(network.imbalance, examples.setup["class_counts"])
@@ -67,16 +67,22 @@ def train_locally(examples: Examples, chunks: Sequence[Floats], seed: int) -> Lo
 
 
 def _run_epochs(
-    module: nn.Module, examples: Examples, device: torch.device, generator: np.random.Generator
+    module: nn.Module,
+    examples: Examples,
+    device: torch.device,
+    batches: Sequence[Integers],
+    at_once: int,
 ) -> float:
-    """Returns the mean loss."""
+    """Returns the mean loss. A batch of over `at_once` patients adds up its parts' gradients."""
     network, class_counts = examples.network, examples.setup["class_counts"]
     parameters = trainable(module)
     shared = [parameter.detach().clone() for parameter in parameters] if network.proximal else []
     optimiser = _optimiser(network, parameters)
     on_gpu = device.type == "cuda"
     native = quickest_type(device) == torch.bfloat16
-    wanted = on_gpu if network.mixed_precision is None else network.mixed_precision
+    wanted = network.mixed_precision
+    if wanted is None:
+        wanted = on_gpu and network.mixed_on_gpu
     # A CPU that has to emulate bfloat16 is many times slower with it.
     mixed = wanted and (on_gpu or native)
     # An older GPU has only float16, whose small gradients vanish unless the loss is scaled.
@@ -89,12 +95,17 @@ def _run_epochs(
         # The site's total weight goes into its count, so here they average 1.
         weights = torch.as_tensor(own / own.mean(), dtype=torch.float32, device=device)
 
-    losses = []
-    for rows in _batches(examples, generator):
-        batch = batch_on(device, examples, rows)
-        with torch.autocast(device.type, torch.half if half else torch.bfloat16, enabled=mixed):
-            loss = (network.losses(module, batch, labels[rows]) * weights[rows]).mean()
-        scaler.scale(loss).backward()
+    steps = [np.array_split(rows, -(-len(rows) // at_once)) for rows in batches]
+    loaded = batches_on(device, examples, itertools.chain.from_iterable(steps))
+    total = torch.zeros((), device=device)
+    for parts in steps:
+        for rows in parts:
+            batch = next(loaded)
+            with torch.autocast(device.type, torch.half if half else torch.bfloat16, enabled=mixed):
+                losses = network.losses(module, batch, labels[rows]) * weights[rows]
+            loss = losses.sum() / sum(map(len, parts))
+            scaler.scale(loss).backward()
+            total += loss.detach()
         scaler.unscale_(optimiser)
         for parameter, anchor in zip(parameters, shared, strict=False):
             if parameter.grad is not None:
@@ -102,8 +113,7 @@ def _run_epochs(
         scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()
-        losses.append(loss.detach())
-    return float(torch.stack(losses).mean()) if losses else 0.0
+    return float(total) / max(len(steps), 1)
 
 
 def _batches(examples: Examples, generator: np.random.Generator) -> Iterator[Integers]:

@@ -20,7 +20,8 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     with torch.random.fork_rng(devices=[device] if on_gpu else []):
         torch.default_generator.manual_seed(seed)
         if on_gpu:
-            torch.cuda.manual_seed(seed)
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
         yield
 
 
@@ -51,8 +52,13 @@ def restore(examples: Examples, chunks: Sequence[Floats]) -> nn.Module:
     study = examples.study
     with seeded(study.seed):
         module = examples.network.build(examples.setup, examples.inputs, study, starting=not chunks)
-    if not chunks:
-        return module
+    if chunks:
+        load_weights(module, chunks)
+    return module
+
+
+def load_weights(module: nn.Module, chunks: Sequence[Floats]) -> None:
+    """The module may need moving to its device afterwards."""
     tensors = travelling(module)
     edges = np.cumsum([0, *map(len, chunks)])
     if edges[-1] != sum(tensor.numel() for tensor in tensors):
@@ -71,4 +77,3 @@ def restore(examples: Examples, chunks: Sequence[Floats]) -> nn.Module:
         values = torch.from_numpy(np.concatenate(parts, dtype=np.float32)).view(tensor.shape)
         tensor.data = values if tensor.is_contiguous() else tensor.data.copy_(values)
         start = stop
-    return module

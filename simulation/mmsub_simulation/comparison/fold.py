@@ -85,7 +85,7 @@ def fused_probabilities(
     sections = {n: study.modalities[n].model_copy(update={"model": stand_in}) for n in modalities}
     study = study.model_copy(update={"modalities": sections, "fusion": fusion})
     inputs = {
-        name: Inputs(cohort.inputs[name].patients, stored[name][cohort.rows[name]], ())
+        name: replace(cohort.inputs[name], features=stored[name][cohort.rows[name]], details=())
         for name in modalities
     }
     cohort = replace(cohort, inputs=inputs)
