@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flwr.app import Context, RecordDict
 
+from mmsub._util.memory import keep_freed_memory
 from mmsub._util.progress import log
 from mmsub.deployment.status import StatusWriter, running
 from mmsub.federation.refusal import Code, Refusal
@@ -22,6 +23,7 @@ _WAITING = ["the coordinator"]
 
 
 def run_node(hospital: HospitalFolder) -> Path:
+    keep_freed_memory()
     agreement, results = hospital.agreement, hospital.results
     with running(hospital.folder, agreement.fingerprint) as board:
         if not hospital.end_mark.exists():

@@ -1,10 +1,12 @@
 """Arguments and options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mmsub._util import device_names
 from mmsub._util.errors import MmsubError
 
 if TYPE_CHECKING:
@@ -29,6 +31,21 @@ PriorOption = Annotated[
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a study key. Can be repeated."),
+]
+
+
+def _use_device(name: str | None) -> None:
+    if name is not None:
+        os.environ[device_names.VARIABLE] = device_names.device_name(name)
+
+
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        callback=_use_device,
+        help="Where networks run here: auto, cpu, cuda or cuda:N. Overrules the data file.",
+    ),
 ]
 
 

@@ -177,7 +177,10 @@ def compute_outputs(
             representations[name] = np.zeros((len(cohort), represented.shape[1]), np.float32)
             representations[name][rows] = represented
     log_priors = np.stack([bundle["log_prior"] for bundle in fitted.values()])
-    return Outputs(modalities, cohort.present(modalities), logits, log_priors, representations)
+    device = next((inputs.device for inputs in cohort.inputs.values()), None)
+    return Outputs(
+        modalities, cohort.present(modalities), logits, log_priors, representations, device
+    )
 
 
 @dataclass(frozen=True)

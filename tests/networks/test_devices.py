@@ -1,14 +1,17 @@
 """These hold with or without a GPU. With one, the networks run on it."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from mmsub._util.device_names import VARIABLE
 from mmsub._util.devices import pick_device
 from mmsub._util.errors import MmsubError
+from mmsub.cli import build_app
 from mmsub.data.loading import read_cohort
 from mmsub.models.mlp import Mlp
 from mmsub.networks.torch import running
@@ -36,6 +39,22 @@ def test_the_command_line_overrules_the_data_file_which_overrules_the_study(monk
     assert asked[-1] == "cuda"
     monkeypatch.setenv(VARIABLE, "CPU")
     assert pick_device("cuda:1").type == "cpu"
+
+
+def test_a_fusion_network_runs_on_the_sites_device_too():
+    study = make_study(fusion={"kind": "meta_learner", "rounds": 1}, device="cuda")
+    assert run(study, on("cpu", make_cohort(sites=2))).model.fusion["weights"].any()
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["predict", "explain", "validate", "slides", "simulate", "evaluate", "compare", "client run"],
+)
+def test_each_command_that_runs_a_network_takes_a_device(command, monkeypatch, tmp_path):
+    monkeypatch.setenv(VARIABLE, "auto")
+    monkeypatch.chdir(tmp_path)
+    CliRunner().invoke(build_app(), [*command.split(), "--device", "cuda:3"])
+    assert os.environ[VARIABLE] == "cuda:3"
 
 
 def test_a_device_that_is_not_there_is_named_before_any_private_step(caplog):

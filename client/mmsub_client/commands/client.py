@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mmsub._util.errors import MmsubError
+from mmsub.cli.options import DeviceOption
 
 if TYPE_CHECKING:
     from mmsub_client.hospital import Hospital
@@ -71,7 +72,7 @@ def approve(
 
 
 @client.command()
-def run(folder: Folder = FOLDER) -> None:
+def run(folder: Folder = FOLDER, device: DeviceOption = None) -> None:
     """Answer the coordinator until the study is over. After a crash, the same command resumes."""
     results = _hospital(folder).run()
     typer.echo(f"Model: {results / 'model'}")
@@ -86,7 +87,7 @@ def status(folder: Folder = FOLDER) -> None:
 
 
 @client.command()
-def doctor(folder: Folder = FOLDER) -> None:
+def doctor(folder: Folder = FOLDER, device: DeviceOption = None) -> None:
     """Check the data, GPU, proxy, reachability, certificate, enrolment and clock."""
     findings = _hospital(folder).doctor()
     typer.echo("\n".join(map(str, findings)))

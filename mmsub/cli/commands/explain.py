@@ -4,7 +4,13 @@ from typing import Annotated
 
 import typer
 
-from mmsub.cli.options import DataOption, ModelArgument, OutFolderOption, OverwriteOption
+from mmsub.cli.options import (
+    DataOption,
+    DeviceOption,
+    ModelArgument,
+    OutFolderOption,
+    OverwriteOption,
+)
 
 
 def register(app: typer.Typer) -> None:
@@ -21,6 +27,7 @@ def register(app: typer.Typer) -> None:
             int, typer.Option(min=1, help="Features to list for each patient and modality.")
         ] = 100,
         overwrite: OverwriteOption = False,
+        device: DeviceOption = None,
     ) -> None:
         """Explain the calls for a patient or a cohort. Nothing leaves this machine."""
         from mmsub import explanation

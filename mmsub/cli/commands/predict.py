@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mmsub._util.errors import MmsubError
-from mmsub.cli.options import DataOption, ModelArgument, OverwriteOption
+from mmsub.cli.options import DataOption, DeviceOption, ModelArgument, OverwriteOption
 
 _OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".tsv", ".json")
 
@@ -21,6 +21,7 @@ def register(app: typer.Typer) -> None:
             Path | None, typer.Option(help="Also write a printable page for each patient here.")
         ] = None,
         overwrite: OverwriteOption = False,
+        device: DeviceOption = None,
     ) -> None:
         """Predict subtypes from whichever modalities the data file names."""
         from mmsub._util.files import check_outputs, write_csv

@@ -6,7 +6,14 @@ from typing import Annotated
 import typer
 
 from mmsub._util.errors import MmsubError
-from mmsub.cli.options import DataOption, SetOption, StudyOrModelArgument, parse_overrides, study_in
+from mmsub.cli.options import (
+    DataOption,
+    DeviceOption,
+    SetOption,
+    StudyOrModelArgument,
+    parse_overrides,
+    study_in,
+)
 
 _FAILURES_SHOWN = 20
 
@@ -25,6 +32,7 @@ def slides(
         str | None, typer.Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")
     ] = None,
     assignments: SetOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Turn slide files into cached patch features and graphs."""
     from mmsub.slides.prepare import prepare_slides

@@ -4,7 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from mmsub.cli.options import DataOption, ModelArgument, OutFolderOption, OverwriteOption
+from mmsub.cli.options import (
+    DataOption,
+    DeviceOption,
+    ModelArgument,
+    OutFolderOption,
+    OverwriteOption,
+)
 
 
 def register(app: typer.Typer) -> None:
@@ -17,6 +23,7 @@ def register(app: typer.Typer) -> None:
             bool, typer.Option("--recalibrate", help="Also write a model fitted to this cohort.")
         ] = False,
         overwrite: OverwriteOption = False,
+        device: DeviceOption = None,
     ) -> None:
         """Score a finished model on other labelled patients. Nothing leaves this machine."""
         from mmsub.jobs.validate import local

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from mmsub._util.memory import keep_freed_memory
 from mmsub.deployment.protocol import HOLD_SECONDS, as_object
 from mmsub_server.superlink.connections import Connections
 from mmsub_server.superlink.pipe import Order, Pipe, Receipt, Setup
@@ -27,6 +28,7 @@ def main(listener: socket.socket, pipe: Pipe) -> None:
         # The coordinator is gone, and its successor needs the port.
         os._exit(0)
 
+    keep_freed_memory()
     # Before the imports, which take seconds.
     threading.Thread(target=listen, daemon=True).start()
     _serve(listener, pipe, inbox)

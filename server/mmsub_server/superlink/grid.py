@@ -12,6 +12,7 @@ from pathlib import Path
 from flwr.app import Error, Message, RecordDict
 
 from mmsub._util.errors import MmsubError
+from mmsub._util.memory import keep_freed_memory
 from mmsub._util.progress import log
 from mmsub.deployment.protocol import Chunk, join, split
 from mmsub.federation.agreement import SiteCard
@@ -33,6 +34,7 @@ class LinkGrid(BaseGrid):
         self, listen: tuple[str, int], cards: Mapping[str, SiteCard], certificate: Path, key: Path
     ) -> None:
         super().__init__()
+        keep_freed_memory()
         self.nodes = {name: node for node, name in enumerate(cards, start=_FIRST_NODE)}
         node_keys = [card.node_key for card in cards.values()]
         self._setup = Setup(certificate=certificate, key=key, node_keys=node_keys)

@@ -6,6 +6,7 @@ import typer
 
 from mmsub.cli.options import (
     DataOption,
+    DeviceOption,
     OutFolderOption,
     OverwriteOption,
     SetOption,
@@ -53,6 +54,7 @@ def register(app: typer.Typer) -> None:
         pooled: Annotated[bool, typer.Option("--pooled", help="Train at one site.")] = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
+        device: DeviceOption = None,
     ) -> None:
         """Compare fusions over combinations of modalities. Run it again to resume."""
         from mmsub.settings import parse_yaml

@@ -6,6 +6,7 @@ import typer
 
 from mmsub.cli.options import (
     DataOption,
+    DeviceOption,
     OutFolderOption,
     OverwriteOption,
     PriorOption,
@@ -31,6 +32,7 @@ def register(app: typer.Typer) -> None:
         alone: AloneOption = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
+        device: DeviceOption = None,
     ) -> None:
         """Cross-validate a study, repeating the federated training in each fold."""
         from mmsub_simulation import evaluation

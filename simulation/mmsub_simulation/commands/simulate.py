@@ -7,6 +7,7 @@ import typer
 
 from mmsub.cli.options import (
     DataOption,
+    DeviceOption,
     OutFolderOption,
     OverwriteOption,
     PriorOption,
@@ -33,6 +34,7 @@ def register(app: typer.Typer) -> None:
         alone: AloneOption = False,
         assignments: SetOption = None,
         overwrite: OverwriteOption = False,
+        device: DeviceOption = None,
     ) -> None:
         """Train a study across the sites in a data file, on this machine."""
         from mmsub_simulation import simulation
