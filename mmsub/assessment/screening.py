@@ -34,7 +34,8 @@ from mmsub.study.plugins import Modality
 _SCORES = _SPREAD, _PROFILE, _STRUCTURE = range(3)
 _EDGES = np.geomspace(1 / 256, 4, 61)
 _FEWEST_FEATURES, _LEAST_OBSERVED = 16, 0.8
-_FEWEST_PATIENTS = 8
+# How many make a file. It takes more to show that flat inputs are not just quiet tumours.
+_FEWEST_PATIENTS, _FEWEST_QUIET = 3, 8
 # Each pair is for a patient, then for a file. A sound input may miss a few directions.
 _FEWEST_DIRECTIONS = np.array([10, 6])
 # A floor lies this far from what chance gives to what is usual. The rest is room for other centres.
@@ -177,6 +178,8 @@ def screen(
         found = scores(reference, own.features), _signs(reference, own.features, modality)
         left_out, doubtful = np.column_stack(found) < _floors(reference, modality)[:, None]
         why = np.select([doubtful[:, -1], doubtful[:, _SPREAD]], [_INVERTED, _FLAT], _UNLIKE)
+        if modality.may_be_flat and len(own) < _FEWEST_QUIET:
+            doubtful[:, [_SPREAD, _PROFILE]] = False
         counted = (doubtful if len(own) >= _FEWEST_PATIENTS else left_out).any(axis=1)
         if refuse and 2 * counted.sum() > len(own):
             ((reason, _),) = Counter(why[counted].tolist()).most_common(1)
