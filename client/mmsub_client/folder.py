@@ -1,6 +1,7 @@
 """A hospital's folder: its keys, policy and approval, and the patients that it may use."""
 
 from collections.abc import Collection
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from mmsub._util.errors import MmsubError, Problems
 from mmsub._util.files import write_durably
 from mmsub._util.progress import log
 from mmsub.data.cohort import Cohort
-from mmsub.data.data_file import load_data
-from mmsub.data.loading import read_cohort
+from mmsub.data.data_file import DataFile, load_data
+from mmsub.data.loading import read_cohort, read_files
 from mmsub.deployment.documents import (
     Card,
     Document,
@@ -24,11 +25,13 @@ from mmsub.deployment.documents import (
     results_folder,
 )
 from mmsub.federation.agreement import Agreement, SiteCard
+from mmsub.jobs.base import Plan
 from mmsub.privacy.policy import Policy, load_policy
 from mmsub.study import Study
 from mmsub.trained.model_folder import FusedModel, load_model
-from mmsub_client.gate.rules import check_budget
-from mmsub_client.gate.store import read_ledger
+from mmsub_client.gate.budget import Budgets, enlist
+from mmsub_client.gate.patients import PatientLists
+from mmsub_client.gate.store import DiskStore, read_ledger, save_ledger
 
 # The node key is in OpenSSH's form, which a stock SuperNode reads too.
 _NODE_FILE = "node.key"
@@ -81,6 +84,15 @@ def read_local_cohort(
     study: Study, data_file: Path, policy: Policy, held: Collection[str] | None = None
 ) -> Cohort:
     """All of the data file's patients as one site. Files of other modalities are not opened."""
+    own = _local_data(study, data_file, policy, held)
+    cohort = read_cohort(study, own, for_training=True, fields=policy.fields)
+    usable = [name for name, inputs in cohort.inputs.items() if len(inputs)]
+    return cohort.select(np.ones(len(cohort), dtype=bool), usable)
+
+
+def _local_data(
+    study: Study, data_file: Path, policy: Policy, held: Collection[str] | None
+) -> DataFile:
     allowed = policy.modalities if held is None else held
     data = load_data(data_file, study)
     if data.site_modalities:
@@ -92,10 +104,7 @@ def read_local_cohort(
             "allow. Add one, and send the coordinator a new card."
         )
     labels = data.labels and data.labels.model_copy(update={"site_column": None})
-    own = data.model_copy(update={"labels": labels, "modalities": sources, "site_modalities": {}})
-    cohort = read_cohort(study, own, for_training=True, fields=policy.fields)
-    usable = [name for name, inputs in cohort.inputs.items() if len(inputs)]
-    return cohort.select(np.ones(len(cohort), dtype=bool), usable)
+    return data.model_copy(update={"labels": labels, "modalities": sources, "site_modalities": {}})
 
 
 def mismatches(card: SiteCard, cohort: Cohort, study: Study, policy: Policy) -> list[str]:
@@ -204,8 +213,27 @@ class HospitalFolder:
                 f"The agreement's entry for this site differs from {self.card_file}. Send the "
                 "coordinator that card, and ask for a new agreement."
             )
-        ledger = read_ledger(self.store_folder)
-        with problems.caught():
-            check_budget(agreement.study, policy, ledger, ledger.latest(agreement.fingerprint))
+        is_old = bool(read_ledger(self.store_folder).unlisted)
         cohort = read_local_cohort(agreement.study, profile.data, policy, card.modalities)
+        if is_old:
+            # A store that is in use or damaged stays as it is, and counts against everyone.
+            with suppress(MmsubError), closing(DiskStore(self.store_folder)) as store:
+                self.list_patients(store, agreement)
+        with problems.caught():
+            self.budgets(agreement, cohort).check()
         return cohort, problems.found + mismatches(card, cohort, agreement.study, policy)
+
+    def budgets(self, agreement: Agreement, cohort: Cohort) -> Budgets:
+        ledger, lists = read_ledger(self.store_folder), PatientLists(self.store_folder)
+        run = ledger.latest(agreement.fingerprint)
+        return Budgets(Plan(agreement), self.policy, ledger, lists, cohort.patients, run)
+
+    def list_patients(self, store: DiskStore, agreement: Agreement) -> None:
+        """Count the runs whose patients are not known against all that the files name today."""
+        study, policy, profile = agreement.study, self.policy, self.profile
+        own = _local_data(study, profile.data, policy, agreement.sites[profile.name].modalities)
+        found = read_files(study, own, for_training=True, fields=policy.fields)
+        named = found.labels.seen.union(*(reading.seen for reading in found.modalities.values()))
+        enlist(store.ledger, store.lists, store.ledger.unlisted, store.lists.hashes(named))
+        save_ledger(self.store_folder, store.ledger)
+        log.info("Earlier runs now count against the %d patients that this site holds.", len(named))

@@ -104,8 +104,9 @@ class Hospital(HospitalFolder):
 
     def review(self, agreement_file: Path | str) -> Review:
         agreement = Proposal.load(agreement_file).agreement
-        _, objections = self.examine(agreement)
-        return Review(agreement, describe(agreement, self.profile.name), objections)
+        cohort, objections = self.examine(agreement)
+        outlook = [] if objections else self.budgets(agreement, cohort).outlook()
+        return Review(agreement, describe(agreement, self.profile.name, outlook), objections)
 
     def approve(self, review: Review, fingerprint: str) -> None:
         """Approve a reviewed agreement, if it has the `fingerprint` that you were told."""

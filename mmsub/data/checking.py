@@ -24,6 +24,7 @@ class CheckReport:
     Attributes:
         problems: Each with its place and its remedy. Training needs them all mended.
         notes: What else the reading noticed.
+        outlook: What to expect of a private training on these patients.
     """
 
     problems: Sequence[str]
@@ -31,6 +32,7 @@ class CheckReport:
     _modalities: Sequence[str]
     _counts: Mapping[str, Sequence[int]]
     _left_out: Sequence[tuple[str, str, int]]
+    outlook: Sequence[str] = ()
 
     @property
     def ok(self) -> bool:
@@ -61,6 +63,7 @@ class CheckReport:
             ],
             "Left out": [f"{source}: {why}: {count:,}" for source, why, count in self._left_out],
             "Notes": self.notes,
+            "With differential privacy": self.outlook,
         }
         parts = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
         verdict = "No problems found." if self.ok else "Mend the problems above, and check again."

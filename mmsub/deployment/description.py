@@ -2,13 +2,17 @@
 
 import hashlib
 import textwrap
+from collections.abc import Sequence
 
 from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.jobs.base import Plan
 
 
-def describe(agreement: Agreement, site: str) -> str:
-    """What leaves `site` under the agreement, what protects it, and who else takes part."""
+def describe(agreement: Agreement, site: str, outlook: Sequence[str] = ()) -> str:
+    """What leaves `site` under the agreement, what protects it, and who else takes part.
+
+    `outlook` is what the site expects from its own patients and ledger.
+    """
     plan = Plan(agreement)
     sections = {
         "The study": [plan.job.purpose(agreement.study), *_reuse(agreement), *_prior(agreement)],
@@ -16,6 +20,7 @@ def describe(agreement: Agreement, site: str) -> str:
         "The data that it uses here": _data(agreement, site),
         "What leaves this site": _releases(plan, site),
         "What protects it": _protection(agreement, site),
+        **({"What to expect": list(outlook)} if outlook else {}),
     }
     lines = []
     for heading, points in sections.items():
@@ -121,7 +126,7 @@ def _protection(agreement: Agreement, site: str) -> list[str]:
             "Differential privacy: whatever the coordinator asks, noise holds what this run's "
             f"answers reveal about any one patient to epsilon {privacy.epsilon:g} and delta "
             f"{privacy.delta:g}, with up to {privacy.colluding_sites} of the other sites on its "
-            "side. Up to that epsilon is taken from this site's budget for good."
+            "side. Up to that epsilon is taken from each patient's budget for good."
         )
         limits = (
             "The noise does not hide how long this site takes to answer, or that its data changed "

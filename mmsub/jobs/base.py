@@ -14,6 +14,7 @@ from mmsub.federation.question import Kinds, Noise
 from mmsub.federation.runner import Runner
 from mmsub.federation.site import Site
 from mmsub.privacy.accounting import Releases, plan_noise
+from mmsub.privacy.budget import Charge
 from mmsub.study import Study
 
 
@@ -87,6 +88,15 @@ class Plan:
             return {}
         held = (name for name in study.modalities if self.roster.holders((name,)))
         return self.job.releases(study, [n for n in held if n not in self.agreement.reused])
+
+    @cached_property
+    def charge(self) -> Charge | None:
+        """What the whole of it takes from a patient's budget. None without differential privacy."""
+        privacy = self.agreement.study.privacy
+        if privacy.epsilon is None:
+            return None
+        sampled = any(release.rate < 1 for release in self.releases.values())
+        return Charge.in_full(privacy.epsilon, privacy.delta, sampled=sampled)
 
     @cached_property
     def noise(self) -> dict[str, Noise]:

@@ -21,6 +21,7 @@ _EPSILON_ERROR = 0.005
 # Less noise is past any budget that a study may set, and would exhaust the accountant's memory.
 _LEAST_MULTIPLIER = 0.08
 _BISECTIONS = 12
+_LARGEST_EXPONENT = 700
 
 
 def epsilon_spent(spending: Spending, *, delta: float) -> float:
@@ -28,8 +29,16 @@ def epsilon_spent(spending: Spending, *, delta: float) -> float:
     return max(_epsilon(history(spending, side), delta) for side in ("training", "held_out"))
 
 
+def mu_spent(spending: Spending) -> float | None:
+    """The same as the mu of Gaussian differential privacy. None if any release is sampled."""
+    if any(noise.rate < 1 for noise in spending):
+        return None
+    sides = (history(spending, side) for side in ("training", "held_out"))
+    return max((1 / multiplier for side in sides for multiplier, _, _ in side), default=0)
+
+
 def epsilon_charged(spending: Spending, *, planned: float, delta: float) -> float:
-    """What a ledger records for part of a plan that costs `planned` as a whole.
+    """What a run has cost, by itself, for part of a plan that costs `planned` as a whole.
 
     The coordinator chooses where to stop. Adding up what came before is sound then only without
     sampling, so the first sampled release is charged with the whole plan.
@@ -48,21 +57,32 @@ def history(spending: Spending, side: str) -> History:
     return (*([(precision**-0.5, 1.0, 1)] if precision else []), *sampled)
 
 
+@lru_cache(maxsize=4096)
 def gaussian_epsilon(mu: float, delta: float) -> float:
     """The exact epsilon of a Gaussian release whose sensitivity is `mu` deviations of its noise.
 
     This inverts the closed form for delta (Balle and Wang, 2018), and rounds up.
     """
-
-    def tail(x: float) -> float:
-        return math.erfc(x / math.sqrt(2)) / 2
-
     low, high = 0.0, mu * (mu / 2 + math.sqrt(2 * math.log(1 / delta)))
     while high - low > _EPSILON_STEP:
         middle = (low + high) / 2
-        leaked = tail(middle / mu - mu / 2) - math.exp(middle) * tail(middle / mu + mu / 2)
-        low, high = (middle, high) if leaked > delta else (low, middle)
+        low, high = (middle, high) if _gaussian_delta(mu, middle) > delta else (low, middle)
     return high
+
+
+@lru_cache(maxsize=4096)
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The inverse of `gaussian_epsilon`."""
+    low, high = 0.0, math.sqrt(2 * epsilon) + 1
+    while high - low > _EPSILON_STEP:
+        middle = (low + high) / 2
+        low, high = (low, middle) if _gaussian_delta(middle, epsilon) > delta else (middle, high)
+    return low
+
+
+def _gaussian_delta(mu: float, epsilon: float) -> float:
+    first, second = (math.erfc((epsilon / mu + s * mu / 2) / math.sqrt(2)) / 2 for s in (-1, 1))
+    return first - math.exp(min(epsilon, _LARGEST_EXPONENT)) * second
 
 
 @lru_cache(maxsize=4096)

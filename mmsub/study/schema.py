@@ -21,6 +21,7 @@ from mmsub.study.plugins import FusionSettings, Modality
 
 MAX_CLASSES = 64
 MAX_MODALITIES = 12
+LEAST_EPSILON = 0.05
 # A modality's name becomes a file name in the model folder.
 ModalityName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
 Label = Annotated[
@@ -47,7 +48,7 @@ class Privacy(Settings):
         min_patients: The fewest patients that a total, or the difference of two, may cover.
     """
 
-    epsilon: float | None = Field(default=None, ge=0.05, le=50)
+    epsilon: float | None = Field(default=None, ge=LEAST_EPSILON, le=50)
     delta: float = Field(default=1e-5, ge=1e-9, le=1e-2)
     masks: bool = True
     colluding_sites: int = Field(default=1, ge=0)

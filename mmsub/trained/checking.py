@@ -8,9 +8,12 @@ from typing import Any
 
 from mmsub.data.characteristics import read_characteristics
 from mmsub.data.checking import CheckReport, report
+from mmsub.data.cohort import Cohort
 from mmsub.data.data_file import DataLike, load_data
 from mmsub.data.loading import ReadResult, read_files
 from mmsub.learning.base import model_of
+from mmsub.privacy.expectation import caveat, expectation, what_is_left
+from mmsub.privacy.policy import Policy
 from mmsub.study import Study, StudyLike, load_study
 from mmsub.trained.model_folder import FusedModel, is_model_folder, load_model
 
@@ -34,7 +37,25 @@ def check(
                 found = _screened(model, found)
             elif data.labels:
                 _check_training(study, found)
-    return report(study, data, found)
+    checked = report(study, data, found)
+    if checked.ok and found.labels.for_training:
+        return replace(checked, outlook=_outlook(study, found.cohort))
+    return checked
+
+
+def _outlook(study: Study, cohort: Cohort) -> list[str]:
+    """One hospital's file is taken as one of the fewest sites that a default policy joins."""
+    privacy, own_sites = study.privacy, len(set(cohort.sites or ()))
+    sites = own_sites or Policy().min_sites
+    lines = [expectation(privacy, patients=len(cohort), sites=sites)]
+    if not own_sites:
+        more = expectation(privacy, patients=len(cohort) * sites, sites=sites)
+        lines.append(f"{more} That many are {sites} sites like this one.")
+    return [
+        *lines,
+        caveat(privacy, sites=sites),
+        what_is_left(privacy, sampled=study.uses_networks),
+    ]
 
 
 def _screened(model: FusedModel, found: ReadResult) -> ReadResult:

@@ -16,13 +16,12 @@ from mmsub.deployment.documents import (
     split_address,
 )
 from mmsub.deployment.status import Status, is_running, read_status
-from mmsub.federation.agreement import Agreement, Roster, SiteCard
+from mmsub.federation.agreement import TRAIN, Agreement, Roster, SiteCard
+from mmsub.privacy.expectation import DEFAULT_EPSILON, caveat, for_usual_sizes, what_is_left
 from mmsub.settings import parse_settings, unknown_name
 from mmsub.study import Study, StudyLike, load_study
 from mmsub_server.certificates import check_certificate, make_certificate
 from mmsub_server.folder import CoordinatorFolder, Register
-
-DEFAULT_EPSILON = 8
 
 
 class Coordinator(CoordinatorFolder):
@@ -175,6 +174,19 @@ class Coordinator(CoordinatorFolder):
         invitation.model_copy(update={"study": chosen}).save(self.invitation_file)
         Proposal(agreement=agreement).save(self.agreement_file)
         return agreement
+
+    @staticmethod
+    def outlook(agreement: Agreement) -> list[str]:
+        """What to expect of a private job, and what it leaves of the budget."""
+        from mmsub.jobs.base import Plan
+
+        privacy, sites = agreement.study.privacy, len(agreement.sites)
+        if not (charge := Plan(agreement).charge):
+            return []
+        left = what_is_left(privacy, sampled=charge.mu is None)
+        if agreement.job != TRAIN:
+            return [left]
+        return [*for_usual_sizes(privacy, sites=sites), caveat(privacy, sites=sites), left]
 
     def run(self, out: Path | str | None = None, **options: Any) -> Path:
         """Train, or resume, and return the results' folder. See `launcher.launch`."""

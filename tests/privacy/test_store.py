@@ -32,12 +32,12 @@ def test_the_budget_adds_up_over_restarts_and_studies(hospitals):
     spent = read_ledger(first.folder / "site0").epsilon
     assert spent == epsilon_spent({first.noise[NOISE.release]: 8}, delta=1e-5)
 
-    assert hospitals(private_study(6), nonce="second").refusal(QUESTION).code is Code.BUDGET
+    assert hospitals(private_study(7), nonce="second").refusal(QUESTION).code is Code.BUDGET
     third = hospitals(private_study(3), nonce="third")
     third.ask(QUESTION)
-    assert read_ledger(first.folder / "site0").epsilon == spent + epsilon_spent(
-        {third.noise[NOISE.release]: 1}, delta=1e-5
-    )
+    both = {first.noise[NOISE.release]: 8, third.noise[NOISE.release]: 1}
+    found = read_ledger(first.folder / "site0").epsilon
+    assert found == pytest.approx(epsilon_spent(both, delta=1e-5))
 
 
 def test_a_replay_has_the_same_noise_and_costs_nothing(hospitals):

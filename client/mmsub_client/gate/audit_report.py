@@ -55,7 +55,7 @@ def _summary(ledger: Ledger) -> list[str]:
     summary = [
         f"The log is whole: {ledger.audit_lines} lines, ending in {ledger.audit_hash}.",
         "Keep that hash elsewhere, to show later that the log and the ledger were not both redone.",
-        f"Privacy spent by all studies: epsilon {ledger.epsilon:.3f}, delta {ledger.delta:g}.",
+        f"Privacy spent by all studies: epsilon {ledger.epsilon:.3f}, for the patient worst off.",
     ]
     if trusting := sum(run.epsilon is None for run in ledger.runs):
         summary.append(f"Runs without differential privacy, which no epsilon covers: {trusting}.")

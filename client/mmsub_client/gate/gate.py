@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from mmsub._util.arrays import Floats
+from mmsub._util.arrays import Floats, Mask
 from mmsub.federation import fixed_point
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.question import Noise, PatientSum
@@ -15,15 +16,15 @@ from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames, Header, ReplyHeader, header_digest
 from mmsub.jobs.base import Plan
-from mmsub.privacy.accounting import epsilon_charged
+from mmsub.privacy.accounting import epsilon_charged, mu_spent
 from mmsub.privacy.masks import Masker
 from mmsub.privacy.mechanism import Draws, clipped_sum, noise_deviation
 from mmsub.privacy.policy import Policy
+from mmsub_client.gate.budget import Budgets, enlist
 from mmsub_client.gate.ledger import Run
 from mmsub_client.gate.rules import (
     Admitted,
     Inbox,
-    check_budget,
     check_sites,
     check_spending,
     read_header,
@@ -49,6 +50,7 @@ class Gate:
         self.store = store
         self._inbox = Inbox(site, policy)
         self._plan = Plan(agreement)
+        self._budgets: tuple[object, Budgets] | None = None
         self._secret = mask_key.private_bytes_raw()
         self._objections = policy.objections(agreement, site.name)
         self._masker = Masker(
@@ -121,10 +123,21 @@ class Gate:
         # A skipped round would count as answered, and its stored answer could leave uncharged.
         if header.number > run.rounds:
             raise Refusal(Code.BEYOND_STUDY, "The coordinator skipped a round.")
-        check_budget(study, self.policy, ledger, run)
         if list(self._plan.roster.cards) != run.sites:
             self._plan = Plan(self.agreement, Roster(self.agreement, run.sites))
+        others = (run.sites, [(one.patients, one.charge) for one in ledger.runs if one is not run])
+        if not self._budgets or self._budgets[0] != others:
+            patients = self.site.cohort.patients
+            found = Budgets(self._plan, self.policy, ledger, self.store.lists, patients, run)
+            self._budgets = others, found
+        self._budgets[1].check()
         return run
+
+    @property
+    def _taking_part(self) -> Mask:
+        """The patients whose budget covers the run. The others add nothing, and nothing shows."""
+        assert self._budgets
+        return self._budgets[1].taking_part
 
     def _charged(self, run: Run, header: Header, questions: Sequence[Admitted]) -> Run:
         """The run as it will stand once this round is answered."""
@@ -135,12 +148,19 @@ class Gate:
             spending = run.spending_with(releases)
             check_spending(spending, self._plan)
             epsilon = epsilon_charged(spending, planned=privacy.epsilon, delta=privacy.delta)
+            mu, is_plain = mu_spent(spending), run.epsilon is not None and run.mu is None
             changes |= {
                 "spending": list(spending.items()),
                 # A run with a gap in its record is charged in full already.
                 "epsilon": max(epsilon, run.epsilon or 0),
                 "delta": privacy.delta,
+                "approved": privacy.epsilon,
+                # The same holds for its mu, which is None if the gap may hide a sampled release.
+                "mu": None if mu is None or is_plain else max(mu, run.mu or 0),
             }
+            if run.epsilon is None and self._budgets:
+                own = compress(self._budgets[1].hashes, self._taking_part)
+                enlist(self.store.ledger, self.store.lists, [run], own)
         return run.model_copy(update=changes)
 
     def _answers(self, questions: Sequence[Admitted], digest: str) -> Frames:
@@ -179,8 +199,10 @@ class Gate:
         honest_sites = 1 if alone else max(sites - privacy.colluding_sites, 1)
         deviation = noise_deviation(question, noise, honest_sites=honest_sites)
         # The same draws at two scales, or on two cohorts, would cancel in a difference.
-        draws = Draws(self._secret, *place, site.cohort.digest, deviation)
-        total = clipped_sum(question, site, draws.sample(site, noise), batched=batched)
+        cohort = site.cohort.digest, self._taking_part.tobytes()
+        draws = Draws(self._secret, *place, *cohort, deviation)
+        chosen = draws.sample(site, noise) & self._taking_part
+        total = clipped_sum(question, site, chosen, batched=batched)
         # Cutting moves two sums no further apart, where an overflow would tell of the patients.
         room = fixed_point.LARGEST_TOTAL / sites / 2
         noisy = draws.normal(len(total))

@@ -60,7 +60,7 @@ def recover(
         raise MmsubError(f"--spent must be at least the {ledger.epsilon:.3f} that a ledger shows.")
     if not current or (spent or 0) > ledger.epsilon + 5e-4:
         on_gap()
-    ledger.raise_to(spent or 0)
+        ledger.raise_to(spent or 0)
 
     folder.mkdir(exist_ok=True, mode=0o700)
     prefix = f"before-recovery-{datetime.now(UTC):%Y-%m-%d}-"

@@ -21,7 +21,7 @@ from mmsub.jobs.base import Plan
 from mmsub.privacy.mechanism import FARTHEST_DRAW
 from mmsub.privacy.policy import Policy
 from mmsub.study import Study
-from mmsub_client.gate.ledger import Ledger, Run
+from mmsub_client.gate.ledger import Run
 
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError)
 MAX_ANSWER_WORDS = 1 << 28
@@ -147,19 +147,6 @@ def check_sites(sites: Sequence[str], site: str, agreement: Agreement, before: R
     for name in sorted(set(before.sites) - set(sites)):
         if not agreement.sites[name].may_be_left_behind:
             raise Refusal(Code.SITES, f"{name} has not consented to being left behind.")
-
-
-def check_budget(study: Study, policy: Policy, ledger: Ledger, run: Run | None = None) -> None:
-    """The whole study must fit, so that no budget is spent on a run that cannot finish."""
-    epsilon = study.privacy.epsilon
-    spent = sum(other.epsilon or 0 for other in ledger.runs if other is not run)
-    if epsilon is not None and spent + epsilon > policy.epsilon_budget:
-        raise Refusal(
-            Code.BUDGET,
-            f"The study needs epsilon {epsilon:g}, and {spent:.3g} of this site's "
-            f"{policy.epsilon_budget:g} is spent. Ask for a lower privacy.epsilon, or raise "
-            "epsilon_budget in the policy and restart the node if it is running.",
-        )
 
 
 def _check_noise(question: Question, sites: int) -> None:

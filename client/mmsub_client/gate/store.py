@@ -24,6 +24,7 @@ from mmsub.federation.wire import Frames
 from mmsub.settings import parse_settings
 from mmsub_client.gate import audit
 from mmsub_client.gate.ledger import FORMAT_VERSION, Ledger, Run
+from mmsub_client.gate.patients import PatientLists
 
 type Describe = Callable[[], dict[str, Any]]
 
@@ -40,6 +41,7 @@ class SiteStore:
 
     def __init__(self) -> None:
         self.ledger = Ledger()
+        self.lists = PatientLists()
 
     def was_asked(self, run: Run, number: int, envelope: bytes) -> bool:
         """Whether this round was answered with this header, and so was the same question."""
@@ -61,6 +63,7 @@ class DiskStore(SiteStore):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.lists = PatientLists(folder)
         self._failure: StoreError | None = None
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         sync(folder.parent)

@@ -110,6 +110,8 @@ def propose(
     typer.echo(f"Study: {agreement.study.name}, with {privacy}")
     if agreement.prior:
         typer.echo(f"It starts from the prior with the digest {agreement.prior[:24]}.")
+    for line in coordinator.outlook(agreement):
+        typer.echo(line)
     typer.echo(f"Fingerprint: {agreement.fingerprint}")
 
 
