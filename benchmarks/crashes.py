@@ -106,6 +106,9 @@ def run_with(trial: Trial, kinds: list[str], rounds: int, generator: random.Rand
         party = generator.choice(SITES if kind == "link" else (*SITES, COORDINATOR))
         if kind == "backup":
             _back_up(trial, party)
+            # A backup that misses no round would be no fault.
+            due = answers("A") + 2
+            trial.wait_until(lambda due=due: answers("A") >= due)  # type: ignore[misc]
         trial.wait_until(lambda moment=moment: len(set(trial.sent("A"))) >= moment)  # type: ignore[misc]
         time.sleep(generator.uniform(0, 0.03))
         if _strike(trial, kind, party, generator):
