@@ -10,13 +10,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from mmsub.cli import build_app
 from mmsub_server.flower_internals import SuperLink
 from mmsub_server.superlink.__main__ import main as run_superlink
+from mmsub_server.superlink.pipe import Pipe
 
 _IMPORTED_LATE = (
     "httpcore",
@@ -84,6 +84,6 @@ def fork_superlink(command: object, *, pass_fds: Sequence[int], **options: Any) 
 
     def work() -> None:
         logging.getLogger("flwr").setLevel(logging.ERROR)
-        run_superlink(socket.socket(fileno=listener), Connection(pipe))
+        run_superlink(socket.socket(fileno=listener), Pipe(socket.socket(fileno=pipe)))
 
     return Fork(work, pass_fds)
