@@ -69,7 +69,9 @@ def _write_study(
                 print("patient_id", *table.columns, sep="\t", file=file)
                 for patient, row in zip(table.index, table.to_numpy(), strict=True):
                     np.savetxt(file, row[None], fmt=patient + "\t%.3f" * width)
-    study = {"classes": _CLASSES, "modalities": dict.fromkeys(names, "table")}
+    # A table as wide as an encoder's features is used whole.
+    section = {"kind": "table"} | ({"max_features": 2048} if max(widths) <= 2048 else {})
+    study = {"classes": _CLASSES, "modalities": dict.fromkeys(names, section)}
     data = {
         "labels": {"path": "labels.csv", "column": "label", "site_column": "site"},
         "modalities": {name: {"path": f"{name}.{suffix}"} for name in names},
