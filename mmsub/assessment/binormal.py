@@ -6,6 +6,7 @@ All twenty still show where the curve lies. A score is the log-odds of the class
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -13,18 +14,19 @@ from mmsub._util.arrays import Floats
 
 CUTS = np.linspace(-7.5, 7.5, 13)
 MIDDLES = np.linspace(-8.125, 8.125, 14)
-_FINE = np.linspace(CUTS[0] - 5, CUTS[-1] + 5, 201)
 # The curves that are weighed, in deviations from what is expected of a calibrated model.
 _GAINS, _SPREADS = (
     a.ravel() for a in np.meshgrid(np.linspace(-3, 2.5, 45), np.linspace(-3, 4, 15))
 )
 # A class's own patients score this far above its share's log-odds, within a factor of e or so.
-_USUAL_GAIN = 1.3
+_USUAL_GAIN = 1.5
 _USUAL_SPREAD, _SPREAD_DOUBT, _SPREAD_GROWTH = 1.15, 0.25, 0.15
 # How far a bin's true count may lie from the curve's, as a share of it.
 _MISFIT = 0.15
+# Up to this doubt about a quantile, coverage errs about as often each way.
+_USUAL_DOUBT = 1.6
 _NORMAL = np.linspace(-6, 6, 1201)
-_NORMAL_SHARES = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in _NORMAL])
+_NORMAL_SHARES = np.array([NormalDist().cdf(value) for value in _NORMAL])
 
 
 def logistic(scores: Floats) -> Floats:
@@ -48,8 +50,11 @@ class Curves:
         return np.diff(self.below(CUTS), prepend=0, append=1)
 
     def quantile(self, share: float) -> float:
-        """Of all the curves together, so that more noise gives a lower score."""
-        return float(np.interp(share, self.weights @ self.below(_FINE), _FINE))
+        """The score that this share of the class lies below. Much noise gives a lower one."""
+        each = self.means + self.spreads * NormalDist().inv_cdf(share)
+        mean = self.weights @ each
+        doubt = math.sqrt(self.weights @ (each - mean) ** 2)
+        return float(mean - max(doubt - _USUAL_DOUBT, 0))
 
 
 def fit_curves(

@@ -13,7 +13,7 @@ import numpy as np
 from mmsub._util.arrays import Arrays, Floats, Integers, Mask, Shapes, log_prior, softmax
 from mmsub.assessment import distance
 from mmsub.assessment.binormal import CUTS, MIDDLES, Curves, fit_curves, logistic
-from mmsub.assessment.calibration import ALL, Assessment, Calibration, name_of
+from mmsub.assessment.calibration import ALL, CLOSE, Assessment, Calibration, name_of
 from mmsub.assessment.intervals import Estimate, Z, mean_of_shares, proportion
 from mmsub.assessment.scoring import HeldOutQuestion, assessed_combinations, usual_size
 from mmsub.federation.bundle import ArrayBundle
@@ -140,7 +140,9 @@ def assess_privately(
             )
             for histogram, share in zip(counts["positives"], shares, strict=True)
         ]
-        thresholds.append(logistic(np.array([own.quantile(1 - study.coverage) for own in curves])))
+        lowest = np.array([own.quantile(1 - study.coverage) for own in curves])
+        # A class that is half as likely as the call makes it uncertain, and so is in the set.
+        thresholds.append(logistic(lowest.clip(max=math.log(CLOSE) / sharpness[-1])))
         doubt = _PULL_VARIANCE * patients * (noise.group == "all")
         figures = _figures(counts, deviations, curves, shares * patients, doubt)
         found[name_of(combination, training.modalities)] = _as_metrics(*figures, study.classes)

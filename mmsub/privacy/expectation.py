@@ -10,7 +10,7 @@ from mmsub.study.schema import Privacy
 
 DEFAULT_EPSILON = 8
 # The macro-AUC that the noise cost on TCGA-BRCA, by patients times mu. See docs/figures.md.
-_SIGNALS, _COSTS = (55, 145, 340, 620, 1450), (0.16, 0.06, 0.022, 0.015, 0.008)
+_SIGNALS, _COSTS = (55, 145, 340, 620, 1450), (0.16, 0.065, 0.025, 0.015, 0.008)
 # Of a report's accuracy: the variance that a patient adds, and the noise's at a mu of one.
 _SAMPLING, _NOISE = 0.28, 26
 _USUAL_SIZES = (100, 250, 1000)
