@@ -1,5 +1,5 @@
-# The networks of Amer et al., at their sizes and with Adam's default settings, trained by
-# federated averaging. The paper gives no epochs or batch sizes, so those are ours.
+# The networks of Amer et al., at their sizes and with Adam, trained by federated averaging.
+# The paper gives no epochs or batch sizes, and does not describe its image head, so those are ours.
 name: paper
 classes: [LumA, LumB, Basal, Her2]
 label_aliases:
@@ -15,6 +15,7 @@ modalities:
       kind: snn
       hidden: [8192, 2048]
       imbalance: oversample
+      # The paper has Adam's default of 0.001, at which this network is 6 points worse or more.
       learning_rate: 0.00001
       # Enough for pooled training. Across many sites, raise rounds and lower local_epochs.
       rounds: 2
@@ -26,11 +27,16 @@ modalities:
     patches_per_patient: 50
     model:
       kind: patches
-      train_on: patches
-      pooling: majority_vote
+      # The paper's second way to pool. It chose majority_vote, which is 3 points worse on HIPT's
+      # features.
+      train_on: pooled
+      pooling: mean_features
+      hidden: []
       imbalance: loss_weights
-      # The log-loss of vote shares is too rough to stop early on.
+      weight_decay: 5
       rounds: 10
+      local_epochs: 10
+      batch_size: 128
       patience: null
   graph:
     optional: true
