@@ -2,7 +2,9 @@
 
 import hmac
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -15,7 +17,8 @@ from mmsub.federation.site import Site
 # The smallest uniform is 2**-53, so no draw lies further out than this many deviations.
 FARTHEST_DRAW = 8.6
 # Pairs of draws that stay in a processor's cache.
-_PAIRS_AT_ONCE = 1 << 13
+_PAIRS_AT_ONCE = 1 << 14
+_WORTH_A_THREAD = 1 << 18
 
 
 def stream_key(secret: bytes, *context: object) -> bytes:
@@ -32,8 +35,11 @@ class Draws:
 
     def uniform(self, size: int) -> Floats:
         """On (0, 1]."""
-        words = np.frombuffer(self._stream.update(bytes(8 * size)), dtype="<u8")
-        return ((words >> 11).view(np.int64) + 1) * 2.0**-53
+        words = np.zeros(size + 2, dtype="<u8")
+        self._stream.update_into(words[:size].data.cast("B"), words.data.cast("B"))
+        words >>= 11
+        words += 1
+        return words[:size].view("<i8") * 2.0**-53
 
     def normal(self, size: int) -> Floats:
         """Box-Muller, in float64: a coarser grid of noise would show through the fixed point."""
@@ -47,6 +53,15 @@ class Draws:
             np.multiply(scale, tangent, out=first)
             np.subtract(scale, radius, out=second)
         return draws[:size]
+
+    def normal_later(self, size: int) -> Callable[[], Floats]:
+        """Starts on another thread, if that pays. Draw nothing else until it has been called."""
+        if size < _WORTH_A_THREAD:
+            return partial(self.normal, size)
+        thread = ThreadPoolExecutor(1)
+        drawing = thread.submit(self.normal, size)
+        thread.shutdown(wait=False)
+        return drawing.result
 
     def sample(self, site: Site, noise: Noise) -> Mask:
         """A Poisson sample of the release's group."""

@@ -202,10 +202,12 @@ class Gate:
         cohort = site.cohort.digest, self._taking_part.tobytes()
         draws = Draws(self._secret, *place, *cohort, deviation)
         chosen = draws.sample(site, noise) & self._taking_part
+        # Drawing takes about as long as the sum, and needs only one core.
+        normal = draws.normal_later(question.size(site.study))
         total = clipped_sum(question, site, chosen, batched=batched)
         # Cutting moves two sums no further apart, where an overflow would tell of the patients.
         room = fixed_point.LARGEST_TOTAL / sites / 2
-        noisy = draws.normal(len(total))
+        noisy = normal()
         noisy *= deviation
         return np.add(noisy, total.clip(-room, room, out=total), out=noisy)
 
