@@ -2,8 +2,8 @@
 
 Both sides train the same module from the same weights, on 512 drawn and scaled patches of each bag,
 in batches of 8, in the device's quickest precision, with the files in the page cache. The peer is a
-PyTorch `DataLoader` that reads a bag and then draws, with and without workers. `ratio_to_row_reader`
-is against one that asks HDF5 for the drawn rows alone.
+PyTorch `DataLoader` that reads a bag and then draws, with and without workers.
+`ratio_to_row_reader` is against one that asks HDF5 for the drawn rows alone.
 """
 
 import os

@@ -1,53 +1,98 @@
-"""The paper's copy-number network, 222 million weights, trained across simulated sites.
+"""A round of the CNV network of `configs/paper.yaml`, simulated at three sites with masks.
 
-The calls are made up, for as many genes as the paper's table has: this measures memory and time.
-There is no peer. `ratio` is the 12 GB allowed over the peak memory of coordinator and sites.
+The calls are made up, for as many patients and genes as TCGA-BRCA has. The second of three rounds
+is timed, from one start of training to the next. `ratio` is its time in training over its time in
+all else: building modules, the held-out loss, fixed point, masks, digests and averaging. `--plain`
+adds a PyTorch loop that takes the same number of steps on one machine and federates nothing.
 """
 
-import argparse
+import itertools
 import resource
 import tempfile
 import time
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
+import torch
 
+from benchmarks._timing import device_parser, median_seconds
+from mmsub._util.devices import pick_device, quickest_type
+from mmsub.networks.torch import local
+from mmsub.networks.torch.layers import Classifier
+from mmsub.study import load_study
 from mmsub_simulation.simulation import simulate
 
-_GENES = 25_042
-_CLASSES = ["a", "b", "c", "d"]
-_ALLOWED_GIGABYTES = 12
+_CLASSES = {"a": 524, "b": 202, "c": 177, "d": 77}
+_SITES, _ROUNDS = 3, 3
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sites", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--patients", type=int, default=450)
+    parser = device_parser(__doc__)
+    parser.add_argument("--genes", type=int, default=19_216)
+    parser.add_argument("--plain", action="store_true")
     options = parser.parse_args(arguments)
+    model = load_study("paper").modalities["cnv"].model.model_dump(mode="json")
+    section = {"kind": "table", "model": model | {"rounds": _ROUNDS}}
+    study = {"classes": list(_CLASSES), "modalities": {"calls": section}}
 
+    starts, ends, sizes, run_epochs = [], [], [], local._run_epochs
+
+    def timed(module: Any, examples: Any, device: Any, batches: Any, at_once: int) -> float:
+        starts.append(time.perf_counter())
+        loss = run_epochs(module, examples, device, batches, at_once)
+        ends.append(time.perf_counter())
+        sizes.append(list(map(len, batches)))
+        return loss
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(local, "_run_epochs", timed):
+        record = simulate(study, _data(options.genes, options.device), folder).record
+    second, weights = slice(_SITES, 2 * _SITES), record["modalities"]["calls"]["weights"]
+    training = sum(ends[second]) - sum(starts[second])
+    outside = starts[second.stop] - starts[second.start] - training
+    result = {
+        "weights": weights,
+        "round_trips_in_all": record["rounds"],
+        "bytes_a_weight": round(max(record["bytes_sent"].values()) / weights / _ROUNDS, 2),
+        "peak_gigabytes": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 1),
+        "seconds": {"training": round(training, 2), "outside_training": round(outside, 2)},
+    }
+    if options.plain:
+        steps = list(itertools.chain.from_iterable(sizes[second]))
+        result["seconds"] |= _plain(model, options.genes, steps, pick_device(options.device))
+    return {**result, "peer": "the round's own training", "ratio": round(training / outside, 2)}
+
+
+def _data(genes: int, device: str) -> dict[str, Any]:
     generator = np.random.default_rng(0)
-    ids = pd.Index([f"P{number}" for number in range(options.patients)], name="patient_id")
-    sites = np.arange(len(ids)) % options.sites
-    labels = pd.DataFrame({"label": generator.choice(_CLASSES, len(ids)), "site": sites}, ids)
-    calls = pd.DataFrame(generator.integers(-2, 3, (len(ids), _GENES), np.int8), ids)
-    model = {"kind": "snn", "rounds": options.rounds, "batch_size": 128}
-    study = {"classes": _CLASSES, "modalities": {"calls": {"kind": "table", "model": model}}}
-    data = {
+    classes = generator.permutation(np.repeat(list(_CLASSES), list(_CLASSES.values())))
+    ids = pd.Index([f"P{number}" for number in range(len(classes))], name="patient_id")
+    labels = pd.DataFrame({"label": classes, "site": np.arange(len(ids)) % _SITES}, ids)
+    calls = pd.DataFrame(generator.integers(-2, 3, (len(ids), genes), np.int8), ids)
+    return {
         "labels": {"path": labels.reset_index(), "column": "label", "site_column": "site"},
         "modalities": {"calls": {"path": calls.add_prefix("gene").reset_index()}},
+        "device": device,
     }
-    started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        record = simulate(study, data, folder).record
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    return {
-        "weights": record["modalities"]["calls"]["weights"],
-        "rounds": len(record["modalities"]["calls"]["curve"]),
-        "round_trips": record["rounds"],
-        "gigabytes_sent_by_a_site": round(max(record["bytes_sent"].values()) / 1e9, 2),
-        "seconds": round(time.perf_counter() - started),
-        "peak_gigabytes": round(gigabytes, 2),
-        "ratio": round(_ALLOWED_GIGABYTES / gigabytes, 2),
-    }
+
+
+def _plain(model: Any, genes: int, steps: list[int], device: torch.device) -> dict[str, float]:
+    with device:
+        module = Classifier(
+            genes, model["hidden"], len(_CLASSES), dropout=model["dropout"], self_normalising=True
+        )
+        scores, labels = torch.randn(max(steps), genes), torch.randint(4, (max(steps),))
+    optimiser = torch.optim.Adam(module.parameters(), model["learning_rate"], fused=True)
+
+    def loop() -> None:
+        for size in steps:
+            with torch.autocast(
+                device.type, torch.bfloat16, quickest_type(device) != torch.float32
+            ):
+                loss = torch.nn.functional.cross_entropy(module(scores[:size]), labels[:size])
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+    return median_seconds({"plain_pytorch": loop}, turns=1)

@@ -2,8 +2,8 @@
 
 Ours is what the gate of a site with the default policy computes for a question that it has
 admitted, from the weights as they arrived. `mmsub_whole_reply` adds reading and checking the round,
-fixed point and masks. The peer is the quickest of Opacus's modes, on tensors that are already on the
-device, in float32 and without its secure mode. The sums before noise are compared.
+fixed point and masks. The peer is the quickest of Opacus's modes, on tensors that are already on
+the device, in float32 and without its secure mode. The sums before noise are compared.
 """
 
 import copy

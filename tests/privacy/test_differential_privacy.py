@@ -126,6 +126,17 @@ def test_isolating_patients_changes_no_honest_answer(recorded):
         assert apart == pytest.approx(together, abs=1e-5)
 
 
+def test_the_noise_is_gaussian_and_independent_on_any_thread():
+    draws = Draws(b"secret").normal(600_001)
+    assert np.array_equal(draws, Draws(b"secret").normal_later(600_001)())
+    assert stats.kstest(draws, "norm").pvalue > 1e-3
+    assert stats.kurtosis(draws) == pytest.approx(0, abs=0.03)
+    # Each pair of uniforms gives two draws, so look for a link at every distance.
+    for values in (draws, (draws**2 - 1) / 2**0.5):
+        links = np.fft.irfft(np.abs(np.fft.rfft(values, 1 << 20)) ** 2)[1:100_000] / len(values)
+        assert np.abs(links).max() < 0.008
+
+
 def test_the_gate_samples_at_the_stated_rate_and_only_from_the_group():
     site = Site("site", STUDY, make_cohort(400))
     noise = Noise(group="training", multiplier=1, rate=0.25)
