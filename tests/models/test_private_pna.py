@@ -14,7 +14,8 @@ from tests.models.maps import cohort_of, draw_patients, pna_study
 from tests.support import run_recording_totals
 
 STUDY = pna_study(
-    {"private_steps": 2, "clip": 0.1, "normalisation": "batch"}, **{"privacy.epsilon": 8}
+    {"private_steps": 2, "private_rate": 1, "clip": 0.1, "normalisation": "batch"},
+    **{"privacy.epsilon": 8},
 )
 
 

@@ -153,7 +153,7 @@ def spent_before_refusal(gates, reason):
 
 
 def test_a_network_too_large_for_the_sites_features_costs_no_privacy():
-    model = {"kind": "mlp", "hidden": [8192]}
+    model = {"kind": "mlp", "hidden": [8192], "private_rate": 1}
     study = make_study(["x"], **{"modalities.x.model": model, "privacy.epsilon": 8})
     gates = open_gates(study, make_cohort(widths={"x": 500}))
     assert spent_before_refusal(gates, "4,096,000 weights") == {0}
