@@ -1,6 +1,8 @@
 """A hospital's part in the run that it approved, whichever node carries the messages."""
 
+import errno
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from mmsub._util.errors import MmsubError
@@ -16,6 +18,8 @@ from mmsub_client.gate.gate import Gate
 from mmsub_client.gate.rules import check_sites, read_header
 from mmsub_client.gate.store import DiskStore, StoreError, drop_other_answers, save_ledger
 
+_DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
+
 
 class SiteGate(Gate):
     """A deployed site's gate. It reads the data once, and tells `post` what it is answering."""
@@ -25,7 +29,7 @@ class SiteGate(Gate):
         cohort, objections = hospital.examine(agreement)
         if objections:
             raise MmsubError("\n".join(["The approval no longer holds:", *objections]))
-        self._post = post
+        self._post, self._folder = post, hospital.folder
         self.disk = DiskStore(hospital.store_folder)
         drop_other_answers(hospital.store_folder, agreement.fingerprint)
         super().__init__(
@@ -46,7 +50,12 @@ class SiteGate(Gate):
                 data = self.site.cohort.digest
                 _note_gap(self.disk, self.agreement, self.site.name, header.sites, data)
                 raise Refusal(Code.BEHIND)
-        return super().reply(frames)
+        try:
+            return super().reply(frames)
+        except OSError as error:
+            if error.errno in _DISK_FAULTS:
+                raise _cannot_write(self._folder, error) from None
+            raise
 
     def record_refusal(self, code: Code) -> None:
         super().record_refusal(code)
@@ -74,10 +83,14 @@ def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> None:
         save_ledger(hospital.store_folder, store.ledger)
         write_durably(hospital.end_mark, b"")
     except OSError as error:
-        raise StoreError(
-            f"Cannot write in {hospital.folder}: {error}. Free some space or mend the disk, and "
-            "start the node again."
-        ) from None
+        raise _cannot_write(hospital.folder, error) from None
+
+
+def _cannot_write(folder: Path, error: OSError) -> StoreError:
+    return StoreError(
+        f"Cannot write in {folder}: {error}. Free some space or mend the disk, and start the node "
+        "again."
+    )
 
 
 def conclude(hospital: HospitalFolder) -> None:

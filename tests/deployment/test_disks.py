@@ -215,6 +215,15 @@ def test_nothing_leaves_while_the_disk_is_full(begun, trial, hospital, monkeypat
     assert run(trial, 3) == begun.replies
 
 
+def test_a_full_disk_anywhere_in_a_round_stops_the_node(trial, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("mmsub_client.gate.gate.Gate.reply", full)
+    with pytest.raises(StoreError, match="No space left"):
+        run(trial)
+
+
 def test_answers_go_when_another_agreement_is_approved(begun, trial, hospital):
     hospital.policy_file.write_text("epsilon_budget: 16")
     first = shutil.copy(trial.coordinator.agreement_file, trial.folder / "first.json")
