@@ -88,7 +88,7 @@ class SubtypeClassifier(ClassifierMixin, BaseEstimator):
         self.positions_ = np.array([study.classes.index(name) for name in known])
         cohort = self._cohort(X, self.positions_[labels], ids)
         held = [name for name, inputs in cohort.inputs.items() if len(inputs)]
-        cohort = cohort.select(cohort.present(held).any(axis=1), held)
+        cohort = cohort.select(cohort.present(held).sum(axis=1) > 0, held)
         self.model_ = Train().run(SingleSite(Site("pooled", study, cohort))).model
         return self
 

@@ -7,6 +7,7 @@ from sklearn.datasets import load_iris
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 import mmsub
 
@@ -29,6 +30,10 @@ def test_it_cross_validates_in_a_pipeline_with_missing_modalities():
     classifier = mmsub.SubtypeClassifier(modalities={"sepal": [0, 1], "petal": [2, 3]})
     scores = cross_val_score(make_pipeline(StandardScaler(), classifier), X, y + 7, cv=3)
     assert scores.mean() > 0.9
+
+
+def test_it_keeps_scikit_learns_conventions():
+    check_estimator(mmsub.SubtypeClassifier(), on_skip=None)
 
 
 def test_it_refuses_a_study_that_it_cannot_follow():

@@ -150,9 +150,9 @@ def set_counts(labels: Integers, sets: Mask, uncertain: Mask) -> Arrays:
 def sets_of(counts: Arrays, classes: Sequence[str], deviation: float = 0) -> dict[str, Any]:
     """How often prediction sets hold the label, and how large they are, from `set_counts`."""
     covered, cell, count = counts["covered"], deviation**2, len(classes)
-    overall = proportion(*covered.sum(axis=0), noise=(count * cell, count * cell))
+    overall = proportion(covered[:, 0].sum(), covered[:, 1].sum(), (count * cell, count * cell))
     own = {
-        name: proportion(*row, noise=(cell, cell))
+        name: proportion(row[0], row[1], (cell, cell))
         for name, row in zip(classes, covered, strict=True)
         if row.sum() >= 0.5
     }

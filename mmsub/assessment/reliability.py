@@ -69,7 +69,7 @@ def _last_weight(design: Floats, offset: Floats, hits: Floats, sizes: Floats) ->
 
     def loss(weights: Floats) -> float:
         odds = offset + design @ weights
-        return sizes @ np.logaddexp(0, odds) - hits @ odds
+        return float(sizes @ np.logaddexp(0, odds) - hits @ odds)
 
     weights = np.zeros(design.shape[1])
     for _ in range(_MOST_STEPS):

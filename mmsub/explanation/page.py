@@ -52,7 +52,9 @@ def write_explanation_pages(
         value = _in_words(row["feature"], row["typical_value"], of_many=True)
         caption = f"{row['class']}: {row['patients']} called"
         rows.setdefault(caption, []).append((row["feature"], row["mean_attribution"], value))
-    by_id = {sheet["patient_id"]: sheet | {"features": {}, "slides": []} for sheet in sheets}
+    by_id: dict[str, Sheet] = {
+        sheet["patient_id"]: sheet | {"features": {}, "slides": []} for sheet in sheets
+    }
     _add_features(by_id, explanation.attributions, model)
     _add_slides(by_id, explanation.regions, slides)
     patients = list(by_id.values())

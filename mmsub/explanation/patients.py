@@ -74,7 +74,7 @@ def sheets_of(
         order = np.argsort(-fused[row], kind="stable")
         call, runner_up = order[:2]
         leads = parts[row, :, call] - parts[row, :, runner_up]
-        rows = [
+        rows: list[list[Any]] = [
             [name, f"{classes[own[row].argmax()]}, {chance(own[row].max())}", lead]
             for name, own, lead, has in zip(
                 outputs.modalities, alone, leads, outputs.present[row], strict=False

@@ -110,10 +110,10 @@ class Tested:
         self, about: Characteristics, patients: Sequence[str], modalities: Sequence[str]
     ) -> dict[str, Any]:
         """`subgroups` and `survival`, among the patients who got a call."""
-        known, classes = ~np.isnan(self.fused).any(axis=1), self._study.classes
+        known, classes = ~np.isnan(self.fused[:, 0]), self._study.classes
         patients, modalities = [*compress(patients, known)], [*compress(modalities, known)]
-        own = (self._labels, self.fused, self._sets[ALL_NAME], self._uncertain[ALL_NAME])
-        labels, probabilities, sets, uncertain = (values[known] for values in own)
+        labels, probabilities = self._labels[known], self.fused[known]
+        sets, uncertain = self._sets[ALL_NAME][known], self._uncertain[ALL_NAME][known]
         ways = groupings(about, patients, modalities)
         return {
             "subgroups": subgroup_figures(ways, labels, probabilities, sets, uncertain, classes),

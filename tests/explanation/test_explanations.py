@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from PIL import Image
 from mmsub._util.arrays import softmax
 from mmsub._util.errors import MmsubError
 from mmsub.explanation.cohort import explain
-from mmsub.explanation.features import attribute, parts_table
+from mmsub.explanation.features import attribute, feature_tables, parts_table
 from mmsub.explanation.heat_map import KEY_HEIGHT, SlideScores, heat_map
 from mmsub.explanation.patients import patient_pages
 from mmsub.explanation.slides import top_regions
@@ -118,6 +119,15 @@ def test_every_patient_has_a_page_with_their_values_and_reasons_for_the_call(
             assert word == ("yes" if cnv.features[at] else "no")
             stated.append(word)
     assert "no" in stated
+
+
+def test_a_network_on_genes_shows_each_genes_call(synthetic):
+    study, cohort = synthetic("cnv", {"kind": "snn", "hidden": [2], "rounds": 1})
+    inputs, ids = cohort.inputs["cnv"].take(np.arange(1)), np.array(["P"])
+    model = run(study, replace(cohort, sites=None)).model
+    table, _ = feature_tables(model, "cnv", inputs, ids, np.zeros(1, int), top=5)
+    calls = dict(zip(study.modalities["cnv"].gene_symbols(), inputs.details[0], strict=True))
+    assert table.value[:5].tolist() == [calls[gene] for gene in table.feature[:5]]
 
 
 def test_pages_replace_nothing_but_pages(demo, synthetic_files, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ SHIFTED = 0.5
 
 def exclusions(model: FusedModel, everyone: Cohort, unlabelled: Mapping[str, str]) -> list[str]:
     """Why each patient is left out, or "". `unlabelled` has the reasons from the labels' table."""
-    usable = everyone.present(tuple(model.modalities)).any(axis=1)
+    usable = everyone.present(tuple(model.modalities)).sum(axis=1) > 0
     return [
         unlabelled.get(patient, "no label")
         if label == NO_LABEL
@@ -36,7 +37,7 @@ def absences(model: FusedModel, cohort: Cohort) -> dict[str, dict[str, int]]:
     """For each modality, its missing patients by reason."""
     found = {}
     for name, has in zip(model.modalities, cohort.present(tuple(model.modalities)).T, strict=True):
-        lacking = (cohort.reasons.get(cohort.patients[row], {}) for row in np.flatnonzero(~has))
+        lacking = (cohort.reasons.get(patient, {}) for patient in compress(cohort.patients, ~has))
         found[name] = dict(
             Counter(own.get(name, "not in the files") for own in lacking).most_common()
         )

@@ -49,7 +49,7 @@ def outputs_at(site: Site, model: FusedModel) -> tuple[Outputs, dict[str, Floats
 
     def compute() -> tuple[Outputs, dict[str, Floats]]:
         cohort = model.screen(site.cohort, refuse=False)
-        far = {
+        far: dict[str, Floats] = {
             name: np.nan_to_num(distances(reference, cohort, name) / reference["limit"])
             for name, reference in model.references.items()
         }
