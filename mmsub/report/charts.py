@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mmsub._util.arrays import Floats, Integers
+from mmsub.assessment.intervals import proportion
 from mmsub.learning.outputs import Outputs
 from mmsub.report.numbers import auc, is_noisy
 
@@ -72,7 +73,10 @@ def roc(found: Mapping[str, Any]) -> Chart:
 
 
 def reliability(found: Mapping[str, Any]) -> Chart:
-    points = [point[:2] for point in found["curves"]["reliability"]]
+    points = [
+        [x, y] if is_noisy(found) else [x, *proportion(y * size, (1 - y) * size), size]
+        for x, y, size in found["curves"]["reliability"]
+    ]
     axes, note = (
         ("Confidence", "Share called right"),
         "On the diagonal, it is as sure as it is right.",
