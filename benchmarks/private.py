@@ -1,7 +1,7 @@
 """A small private study on TCGA-BRCA: 250 patients dealt to three sites, scored on the others.
 
 Each draw is one whole training through the sites' gates. `ratio` is the shortfall from a perfect
-macro-AUC that the noise leaves, over the shortfall without noise, in the first case.
+macro-AUC of the case `small`, over that of `exact`, which has no noise.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks._cohort import cohort_parser
+from mmsub._util.arrays import Floats, Integers, Mask
 from mmsub.assessment.calibration import ALL_NAME
 from mmsub.assessment.distance import unusual
 from mmsub.assessment.histograms import set_counts, sets_of
@@ -21,10 +22,12 @@ from mmsub.data.cohort import Cohort
 from mmsub.data.loading import read_cohort
 from mmsub.jobs.train.prior import Prior, as_prior
 from mmsub.jobs.train.stages import Outcome, train
+from mmsub.privacy.accounting import gaussian_epsilon, gaussian_mu
 from mmsub.study import Study, load_study
 from mmsub.trained.model_folder import FusedModel
 from mmsub.trained.prediction import make_calls
 from mmsub_simulation.hospitals import federate, open_gates
+from mmsub_simulation.outer_folds import outer_folds
 
 _PUBLIC_PATIENTS, _SITES = 100, 3
 _ER = "er_status = Positive"
@@ -42,10 +45,20 @@ def _train(study: Study, cohort: Cohort, prior: Prior | None = None) -> Outcome:
     return federate(open_gates(study, cohort, prior=prior), partial(train, prior=prior))
 
 
-def _figures(model: FusedModel, tested: Cohort) -> dict[str, float]:
+def _calls(model: FusedModel, tested: Cohort) -> tuple[Floats, Mask, Mask]:
     calls = make_calls(model, model.outputs(tested), unusual(model.references, tested))
-    found = score(tested.labels, calls.probabilities, model.study.classes)
-    sets = sets_of(set_counts(tested.labels, calls.sets, calls.uncertain), model.study.classes)
+    return calls.probabilities, calls.sets, calls.uncertain
+
+
+def _figures(model: FusedModel, tested: Cohort) -> dict[str, float]:
+    return _scored(model.study, tested.labels, *_calls(model, tested))
+
+
+def _scored(
+    study: Study, labels: Integers, probabilities: Floats, members: Mask, uncertain: Mask
+) -> dict[str, float]:
+    found = score(labels, probabilities, study.classes)
+    sets = sets_of(set_counts(labels, members, uncertain), study.classes)
     return {
         **{name: found[name] for name in ("accuracy", "macro_auc", "calibration_error")},
         **{name: sets[name] for name in ("uncertain", "coverage")},
@@ -95,11 +108,25 @@ def _two_classes(study: Study, cohort: Cohort, seed: int, patients: int) -> dict
     )
 
 
+def _whole(study: Study, cohort: Cohort, seed: int, patients: int) -> dict[str, float]:
+    """All patients, 10-fold. One site stands for the hospitals, with all of their noise."""
+    hospitals, privacy = len(set(cohort.sites or ())), study.privacy
+    mu = gaussian_mu(privacy.epsilon or 0, privacy.delta) * (1 - 1 / hospitals) ** 0.5
+    study = load_study(study, {"privacy.epsilon": gaussian_epsilon(mu, privacy.delta)})
+    cohort = replace(cohort, sites=None)
+    fold_of = outer_folds(cohort, folds=10, by="patient", seed=seed)
+    folds = [fold_of == fold for fold in range(10)]
+    calls = [_calls(_train(study, cohort.select(~own)).model, cohort.select(own)) for own in folds]
+    labels = np.concatenate([cohort.labels[own] for own in folds])
+    return _scored(study, labels, *map(np.concatenate, zip(*calls, strict=True)))
+
+
 CASES: dict[str, Callable[[Study, Cohort, int, int], dict[str, float]]] = {
     "small": _small,
     "exact": _exact,
     "prior": _with_prior,
     "two_classes": _two_classes,
+    "whole": _whole,
 }
 
 

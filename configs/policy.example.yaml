@@ -22,7 +22,7 @@ may_be_left_behind: false
 # patient's record.
 trust_coordinator: false
 
-# The epsilon that all studies together may spend, and the largest delta of any one of them.
+# The epsilon that all studies together may spend on one patient, and the largest delta of a study.
 epsilon_budget: 8
 max_delta: 1.0e-5
 

@@ -52,7 +52,7 @@ def as_prior(model: FusedModel, study: Study) -> Prior:
         and model_of(model.study, name).is_linear
     ]
     _check(model, study, shared)
-    if others := [name for name in study.modalities if name not in shared]:
+    if others := [n for n, own in study.modalities.items() if n not in shared and not own.optional]:
         log.info("The prior has no linear model for %s, so those start anew.", ", ".join(others))
     parts = sorted((name, bundle.digest) for name, bundle in model.parts.items())
     digest = hashlib.sha256(repr(parts).encode()).hexdigest()
