@@ -13,6 +13,14 @@ type Mask = NDArray[np.bool_]
 type Shapes = dict[str, tuple[int, ...]]
 
 
+def row_by_row(rows: Floats, matrix: Floats) -> Floats:
+    """`rows @ matrix`, where no row's last bits depend on how many others there are, or where.
+
+    Crafted weights can make those bits decide a patient's call, so privacy rests on them.
+    """
+    return np.vecmat(np.ascontiguousarray(rows), matrix)
+
+
 def log_softmax(logits: Floats, axis: int = -1) -> Floats:
     shifted = logits - logits.max(axis=axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))

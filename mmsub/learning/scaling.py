@@ -36,10 +36,13 @@ def scaling_of(fitted: ArrayBundle) -> ArrayBundle:
 
 
 def standardise(scaling: ArrayBundle, features: Floats) -> Floats:
-    """Z-scores of the features that are kept. Missing values stay NaN."""
+    """Z-scores of the features that are kept. Missing values stay NaN.
+
+    Each row lies in one piece, so that sums over it round alike with any number of other rows.
+    """
     if scaling.meta.get("embedding"):
-        features = _unit_length(features)
-    return (features[:, scaling["kept"]] - scaling["mean"]) / scaling["scale"]
+        features = _unit_length(np.ascontiguousarray(features))
+    return (features.take(scaling["kept"], axis=1) - scaling["mean"]) / scaling["scale"]
 
 
 def prepare(scaling: ArrayBundle, features: Floats) -> Floats:

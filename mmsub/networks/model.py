@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from mmsub._util.arrays import Floats
+from mmsub._util.arrays import Floats, Integers
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.data.cohort import HELD_OUT_FOLD
@@ -97,6 +97,16 @@ class NetworkModel(Network, Model):
         from mmsub.networks.torch.local import run_network
 
         return run_network(self.examples(fitted, inputs, study), [fitted["weights"]])
+
+    def held_out_logits(
+        self, held_out: ArrayBundle, inputs: Inputs, folds: Integers, study: Study
+    ) -> Floats:
+        if study.privacy.epsilon is None:
+            return self.logits(held_out, inputs, study)
+        from mmsub.networks.torch.local import run_network
+
+        examples = self.examples(held_out, inputs, study)
+        return run_network(examples, [held_out["weights"]], alone=True)
 
     def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         from mmsub.networks.torch.local import run_network

@@ -275,6 +275,7 @@ def test_one_patient_decides_no_refusal_and_moves_no_answer_past_its_sensitivity
             recorded = {(type(q), getattr(q, "modality", "")): q for q in whole.asked}
             questions = list(recorded.values())
             for question in recorded.values():
+                check_rounding(question, study, cohort)
                 draws = DRAWS[question.reads_patients and not answered[type(question)]]
                 questions += [spoiled(question, random) for _ in range(draws)]
             for kind in [k for k in Question.kinds.values() if not inspect.isabstract(k)]:
@@ -293,6 +294,21 @@ def test_one_patient_decides_no_refusal_and_moves_no_answer_past_its_sensitivity
     own = {kind for kind in sums if kind.__module__.startswith(("mmsub.", __name__))}
     assert Careless in own
     assert not [kind.__name__ for kind in own if not answered[kind]], "never answered"
+
+
+def check_rounding(question, study, cohort):
+    """Rows that are computed together have the very bits that they would have alone."""
+    if not vars(type(question)).get("batched"):
+        return
+    site = Site("", study, cohort.select(np.arange(len(cohort)) < 2 * PATIENTS))
+
+    def rows(site):
+        for block in question.rows(site, site.members("all")):
+            if isinstance(block, np.ndarray):
+                yield from map(bytes, block)
+
+    alone = [row for at in range(len(site.cohort)) for row in rows(site.of_patient(at))]
+    assert list(rows(site)) == alone, type(question)
 
 
 def compare(question, pairs, plan):

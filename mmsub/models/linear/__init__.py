@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from mmsub._util.arrays import Floats, Integers
+from mmsub._util.arrays import Floats, Integers, row_by_row
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Kinds, Steps
 from mmsub.federation.terms import Spec, Terms, modest
@@ -50,9 +50,8 @@ class Linear(Model):
         return solve(modality, training, penalties=self.penalties, max_rounds=self.max_rounds)
 
     def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
-        return (
-            self.represent(fitted, inputs, study) @ fitted["weights"][:-1] + fitted["weights"][-1]
-        )
+        weights = fitted["weights"]
+        return row_by_row(self.represent(fitted, inputs, study), weights[:-1]) + weights[-1]
 
     def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         return prepare(fitted, inputs.features)

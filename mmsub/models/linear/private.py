@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmsub._util.arrays import Floats, Integers, Mask, Shapes, log_prior, softmax
+from mmsub._util.arrays import Floats, Integers, Mask, Shapes, log_prior, row_by_row, softmax
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, PatientSum, Steps, ask
 from mmsub.federation.site import Site
@@ -67,8 +67,8 @@ class PrivateGradient(ModalityQuestion, PatientSum):
         size = max(_CELLS_PER_BLOCK // weights.size, 1)
         for start in range(0, len(picked), size):
             block = picked[start : start + size]
-            residuals = _residuals(design[block] @ weights, site.labels_of(self.modality)[block])
-            free = residuals @ contrasts(weights.shape[1])
+            residuals = _residuals(design[block], weights, site.labels_of(self.modality)[block])
+            free = row_by_row(residuals, contrasts(weights.shape[1]))
             emphasised = design[block] * self.model["emphasis"]
             yield (emphasised[:, :, None] * free[:, None]).reshape(len(block), -1)
 
@@ -77,8 +77,8 @@ def _design(scaling: ArrayBundle, features: Floats) -> Floats:
     return np.column_stack([prepare(scaling, features), np.ones(len(features))])
 
 
-def _residuals(logits: Floats, labels: Integers) -> Floats:
-    return softmax(logits) - np.eye(logits.shape[1])[labels]
+def _residuals(design: Floats, weights: Floats, labels: Integers) -> Floats:
+    return softmax(row_by_row(design, weights)) - np.eye(weights.shape[1])[labels]
 
 
 def own_pull(held_out: ArrayBundle, features: Floats, labels: Integers) -> Floats:
@@ -87,7 +87,8 @@ def own_pull(held_out: ArrayBundle, features: Floats, labels: Integers) -> Float
     `pull` is what all the steps together did to each weight, for each unit of a patient's gradient.
     """
     design, pull = _design(held_out, features), held_out["pull"]
-    residuals, leverage = _residuals(design @ held_out["weights"], labels), design**2 @ pull
+    residuals = _residuals(design, held_out["weights"], labels)
+    leverage = np.vecdot(design**2, pull)
     lengths = np.sqrt(leverage / pull.sum()) * np.linalg.norm(residuals, axis=1)
     return -(_LASTING_PULL * leverage * _CLIP / np.maximum(lengths, _CLIP))[:, None] * residuals
 

@@ -47,11 +47,13 @@ class OuterProducts(UnformedRows):
         return self._lengths * np.abs(self._scales)
 
     def weighted_sum(self, weights: Floats) -> Floats:
-        used = weights != 0
+        weights = weights * self._scales
+        # A smaller factor could round up to twice its size in float32.
+        used = np.abs(weights) >= _TINY
         rows = slice(None) if used.all() else np.flatnonzero(used)
         like = self._factors[0][0]
         scales, total = (
-            like.new_tensor(weights * self._scales)[rows, None],
+            like.new_tensor(weights)[rows, None],
             like.new_empty(self.shape[1]),
         )
         with repeatably():

@@ -19,10 +19,13 @@ from mmsub.networks.torch.weights import batch_norms, flatten, restore, seeded, 
 _PLAIN_ROWS_AT_ONCE = 256
 
 
-def run_network(examples: Examples, chunks: Sequence[Floats], method: str = "__call__") -> Floats:
+def run_network(
+    examples: Examples, chunks: Sequence[Floats], method: str = "__call__", *, alone: bool = False
+) -> Floats:
     """What the module's `method` gives for all the examples, always in float32.
 
     Logits come with the study's own class shares, whatever remedy for imbalance trained them.
+    With `alone`, each patient is a batch, so that no other can change how it is rounded.
     """
     network, device, rows = examples.network, device_of(examples), np.arange(len(examples.inputs))
     module = restore(examples, chunks).eval()
@@ -34,7 +37,7 @@ def run_network(examples: Examples, chunks: Sequence[Floats], method: str = "__c
         return np.concatenate([compute(*batch).float().cpu().numpy() for batch in batches])
 
     size = _PLAIN_ROWS_AT_ONCE if network.row_per_patient else network.batch_size
-    results = within_memory(run, min(size, len(rows)))
+    results = within_memory(run, 1 if alone else min(size, len(rows)))
     return results if method == "represent" else results + examples.prior_shift.astype(np.float32)
 
 
