@@ -104,7 +104,7 @@ def metrics_of(
         ),
         "balanced_accuracy": mean_of_shares(list(of_classes["recall"].values()), count),
         "macro_auc": macro_auc,
-        "log_loss": mean_loss(*histograms["loss"], patients=sizes.sum()) if is_exact else None,
+        "log_loss": mean_loss(histograms["loss"], sizes.sum()) if is_exact else None,
     }
     binned, confidence, hits = histograms["reliability"]
     return {

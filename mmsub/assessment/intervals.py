@@ -107,8 +107,9 @@ def _auc(
     return _share(auc, low, high), variances
 
 
-def mean_loss(total: float, squares: float, patients: float) -> Estimate:
+def mean_loss(sums: Floats, patients: float) -> Estimate:
     """Losses are skewed, so the interval is on a log scale. Its top allows for one more miss."""
+    total, squares = sums
 
     def end(total: float, squares: float, patients: float, side: int) -> float:
         variance = max(squares / total**2 - 1 / patients, 0) if total else 0
