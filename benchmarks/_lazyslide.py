@@ -14,13 +14,14 @@ from _encoder import plain_encoder
 from wsidata import open_wsi
 from wsidata.io import add_tiles
 
-path, folder, threads = sys.argv[1:]
+path, folder, threads, clock = sys.argv[1:]
 torch.set_num_threads(int(threads))
+now = getattr(time, clock)
 corners = np.load(f"{folder}/corners.npy")
 
 for line in sys.stdin:
     transform, encode = plain_encoder(*json.loads(line))
-    start = time.perf_counter()
+    start = now()
     slide = open_wsi(path, store=None, reader="openslide")
     lazyslide.pp.find_tissues(slide)
     lazyslide.pp.tile_tissues(slide, 512)
@@ -36,6 +37,6 @@ for line in sys.stdin:
         pbar=False,
         return_features=True,
     )
-    seconds = time.perf_counter() - start
+    seconds = now() - start
     np.save(f"{folder}/features.npy", features)
     print(seconds, flush=True)

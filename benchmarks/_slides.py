@@ -30,9 +30,21 @@ def parser_with_data(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
+def add_timing_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--float32", action="store_true", help="even where bfloat16 is native")
+    parser.add_argument(
+        "--clock",
+        choices=("perf_counter", "process_time"),
+        default="perf_counter",
+        help="on a busy machine, process_time with one thread is the steadier",
+    )
+
+
+def timed(work: Callable[[], Any], clock: str = "perf_counter") -> tuple[Any, float]:
+    now = getattr(time, clock)
+    start = now()
+    return work(), now() - start
 
 
 def peak_megabytes(command: list[str]) -> int:

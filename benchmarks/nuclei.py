@@ -17,7 +17,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
 
-from benchmarks._slides import monuseg_tiles, parser_with_data, timed
+from benchmarks._slides import add_timing_options, monuseg_tiles, parser_with_data, timed
 from mmsub._util.arrays import Array, Floats
 from mmsub._util.devices import quickest_type
 from mmsub.slides.nuclei import WatershedDetector
@@ -29,10 +29,9 @@ MATCHING_PIXELS = 12
 
 def run(arguments: list[str]) -> dict[str, Any]:
     parser = parser_with_data(__doc__)
-    parser.add_argument("--threads", type=int, default=2)
+    add_timing_options(parser)
     parser.add_argument("--windows", type=int, default=4, help="along each side, at most 5")
     parser.add_argument("--weights", type=Path, help="a folder with HoVer-Net's. Else seeded ones")
-    parser.add_argument("--float32", action="store_true", help="even where bfloat16 is native")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     cv2.setNumThreads(0)
@@ -42,7 +41,9 @@ def run(arguments: list[str]) -> dict[str, Any]:
         if options.weights is None:
             seed_weights("hovernet", Path(folder), rgb[-256:, -256:])
         dtype = torch.float32 if options.float32 else quickest_type(torch.device("cpu"))
-        hovernet = compare_hovernet(rgb, options.weights or Path(folder), options.windows, dtype)
+        hovernet = compare_hovernet(
+            rgb, options.weights or Path(folder), options.windows, dtype, options.clock
+        )
     return {**score_watershed(tiles), "seeded_weights": options.weights is None, **hovernet}
 
 
@@ -115,7 +116,11 @@ def _fit_last_layer(layer: Any, inputs: torch.Tensor, targets: list[Array]) -> N
 
 
 def compare_hovernet(
-    rgb: Array, weights: Path, windows: int, dtype: torch.dtype = torch.float32
+    rgb: Array,
+    weights: Path,
+    windows: int,
+    dtype: torch.dtype = torch.float32,
+    clock: str = "perf_counter",
 ) -> dict[str, Any]:
     """From the same pixels to a table of nuclei, in the same number type, after a warm-up.
 
@@ -139,6 +144,8 @@ def compare_hovernet(
     images = torch.tensor(images.reshape(-1, 1, WINDOW, WINDOW, 3))
     network = trained_network("hovernet", weights)
     torch.nn.Module.to(network, memory_format=torch.channels_last)
+    # Its own upsampling fails in bfloat16 on a CPU.
+    network.upsample2x = torch.nn.Upsample(scale_factor=2)
     # It hands its outputs to NumPy, which has no bfloat16.
     network.register_forward_hook(lambda _, __, heads: {k: v.float() for k, v in heads.items()})
 
@@ -156,9 +163,9 @@ def compare_hovernet(
         detector = HoVerNetDetector(weights, "cpu")
     if windows > 1:
         infer(images[0]), detector.network(images[0].numpy())
-    (expected, found), peer_seconds = timed(peer)
-    maps, network_seconds = timed(lambda: detector.maps(rgb, tissue))
-    nuclei, after_seconds = timed(lambda: detector.nuclei(maps, rgb))
+    (expected, found), peer_seconds = timed(peer, clock)
+    maps, network_seconds = timed(lambda: detector.maps(rgb, tissue), clock)
+    nuclei, after_seconds = timed(lambda: detector.nuclei(maps, rgb), clock)
     seconds = network_seconds + after_seconds
 
     centres = np.array([nucleus["centroid"] for nucleus in found if nucleus["type"]]) + CONTEXT

@@ -21,7 +21,13 @@ import openslide
 import torch
 
 from benchmarks._encoder import plain_encoder
-from benchmarks._slides import parser_with_data, peak_megabytes, timed, write_large_slide
+from benchmarks._slides import (
+    add_timing_options,
+    parser_with_data,
+    peak_megabytes,
+    timed,
+    write_large_slide,
+)
 from mmsub._util.arrays import Array, Floats
 from mmsub._util.devices import quickest_type
 from mmsub.slides.encoding import PatchEncoding
@@ -37,11 +43,10 @@ SIDE, BATCH = 512, 4
 
 def run(arguments: list[str]) -> dict[str, Any]:
     parser = parser_with_data(__doc__)
-    parser.add_argument("--threads", type=int, default=2)
+    add_timing_options(parser)
     parser.add_argument("--area", type=float, default=1, help="in slides of 40,960 x 30,720")
     parser.add_argument("--tissue", type=float, default=0.5, help="the share that is not glass")
     parser.add_argument("--skin", action="store_true", help="tissue with few full patches")
-    parser.add_argument("--float32", action="store_true", help="even where bfloat16 is native")
     parser.add_argument("--repeats", type=int, default=3, help="the quickest of these counts")
     parser.add_argument("--lazyslide", type=Path, help="the Python of an environment with it")
     parser.add_argument("--study", type=json.loads, default={}, help="--memory's keys, as JSON")
@@ -71,20 +76,22 @@ def _compare(path: Path, options: Any) -> dict[str, Any]:
         encoding = PatchEncoding(settings, None, "cpu")
     weights = encoder_folder(settings.encoder) / "model.safetensors"
     encoder = str(weights), str(dtype).removeprefix("torch.")
-    checking = []
+    clock, checking = options.clock, []
 
     def ours() -> Floats:
         with Slide(path) as slide:
             overview = Overview(slide, settings, threads)
-            checking.append(timed(lambda: (overview.find_glass(), check_quality(overview)))[1])
+            checking.append(
+                timed(lambda: (overview.find_glass(), check_quality(overview)), clock)[1]
+            )
             encoding.write(overview, output, digest="", threads=threads)
         return load_features(output)
 
     features, corners = ours(), load_boxes(output)[:, :2].astype(int)
     with ExitStack() as stack:
         runs = {
-            "mmsub": lambda: timed(ours),
-            "tiatoolbox": _tiatoolbox(path, corners, encoder, threads),
+            "mmsub": lambda: timed(ours, clock),
+            "tiatoolbox": _tiatoolbox(path, corners, encoder, options),
         }
         if options.lazyslide:
             runs["LazySlide"] = _lazyslide(stack, path, corners, encoder, options)
@@ -100,14 +107,14 @@ def _compare(path: Path, options: Any) -> dict[str, Any]:
         "seconds": {name: round(value, 2) for name, value in seconds.items()},
         "lowest_cosine": {name: round(cosines[name], 4) for name in list(runs)[1:]},
         "quality_control_adds": round(min(checking) / (seconds["mmsub"] - min(checking)), 3),
-        **_reading(path, corners),
+        **_reading(path, corners, clock),
         "peer": peer,
         "ratio": round(seconds[peer] / seconds["mmsub"], 2),
     }
 
 
 def _tiatoolbox(
-    path: Path, corners: Array, encoder: tuple[str, str], threads: int
+    path: Path, corners: Array, encoder: tuple[str, str], options: Any
 ) -> Callable[[], tuple[Floats, float]]:
     """Its reader on threads, straight into the network, which spares it its engine's start-up."""
     from tiatoolbox.tools.patchextraction import SlidingWindowPatchExtractor
@@ -118,12 +125,12 @@ def _tiatoolbox(
     def run() -> Floats:
         reader = WSIReader.open(path, mpp=0.5, power=20)
         SlidingWindowPatchExtractor(reader, SIDE, input_mask="otsu", min_mask_ratio=0.05)
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(options.threads) as pool:
             patches = pool.map(lambda at: transform(reader.read_rect(at, (SIDE, SIDE))), corners)
             batches = itertools.batched(patches, BATCH, strict=False)
             return torch.cat([encode(torch.stack(batch)) for batch in batches]).numpy()
 
-    return lambda: timed(run)
+    return lambda: timed(run, options.clock)
 
 
 def _lazyslide(
@@ -131,7 +138,7 @@ def _lazyslide(
 ) -> Callable[[], tuple[Floats, float]]:
     np.save(path.with_name("corners.npy"), corners)
     script = Path(__file__).with_name("_lazyslide.py")
-    command = [options.lazyslide, script, path, path.parent, str(options.threads)]
+    command = [options.lazyslide, script, path, path.parent, str(options.threads), options.clock]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
 
@@ -143,12 +150,14 @@ def _lazyslide(
     return run
 
 
-def _reading(path: Path, corners: Array) -> dict[str, Any]:
+def _reading(path: Path, corners: Array, clock: str) -> dict[str, Any]:
     """Milliseconds for one patch's pixels, on one thread."""
     size = SIDE, SIDE
     with Slide(path) as ours, openslide.OpenSlide(path) as theirs:
-        _, direct = timed(lambda: [ours.read(x, y, size, 1) for x, y in corners])
-        _, through = timed(lambda: [theirs.read_region(at, 0, size) for at in corners.tolist()])
+        _, direct = timed(lambda: [ours.read(x, y, size, 1) for x, y in corners], clock)
+        _, through = timed(
+            lambda: [theirs.read_region(at, 0, size) for at in corners.tolist()], clock
+        )
     each = {"mmsub": direct, "OpenSlide": through}
     return {"ms_to_read": {name: round(1000 * s / len(corners), 1) for name, s in each.items()}}
 

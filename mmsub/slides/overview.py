@@ -144,10 +144,10 @@ class Overview:
         mask = cv2.resize(self.mask.view(np.uint8), canvas.shape[1::-1], interpolation=0)
         for box in np.round(self.boxes(cells) / self.picture_downsample).astype(int).tolist():
             # Thick enough to show on the page of thumbnails, unless that would hide the tissue.
-            width = 1 + len(canvas) // 400 * (len(cells) <= _FEW_PATCHES)
+            width = 1 + max(canvas.shape) // 250 * (len(cells) <= _FEW_PATCHES)
             cv2.rectangle(canvas, box[:2], box[2:], (0, 70, 255), width)
         outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        cv2.drawContours(canvas, outlines, -1, (0, 170, 0), 1 + len(canvas) // 400)
+        cv2.drawContours(canvas, outlines, -1, (0, 170, 0), 1 + max(canvas.shape) // 400)
         with replacing(path) as temporary:
             Image.fromarray(canvas).save(temporary, quality=90)
 

@@ -58,7 +58,7 @@ class TiffScan:
     def __init__(self, path: Path) -> None:
         # Another file that the OME-XML names is no part of this slide's record in the cache.
         self._tiff = tifffile.TiffFile(path, _multifile=False)
-        self._levels: list[list[_Tiles | _Strips]] = []
+        self._pages: list[_Tiles | _Strips] = []
         self.notes: list[str] = []
         try:
             self._open()
@@ -104,7 +104,8 @@ class TiffScan:
         return _read(self._levels[level], corner, size, holes)
 
     def close(self) -> None:
-        self._levels.clear()
+        for page in self._pages:
+            page.close()
         self._tiff.close()
 
     def _plane(self, series: Any, z: int) -> list[_Tiles | _Strips]:
@@ -119,7 +120,8 @@ class TiffScan:
             channels = _listed(_ome_pixels(self._tiff, series).get("Channel", []))
             names = [str(channel.get("Name")).lower()[:1] for channel in channels]
             pages = [pages[names.index(c)] for c in "rgb"] if sorted(names) == [*"bgr"] else pages
-        return [(_Tiles if series.keyframe.is_tiled else _Strips)(page) for page in pages]
+        self._pages += map(_Tiles if series.keyframe.is_tiled else _Strips, pages)
+        return self._pages[-len(pages) :]
 
 
 def _read(
@@ -170,6 +172,9 @@ class _Tiles:
             window = target[max(y, 0) :, max(x, 0) :, plane:]
             window[tuple(map(slice, part.shape))] = part
 
+    def close(self) -> None:
+        self._tile.cache_clear()
+
     def _decoded(self, number: int) -> Array | None:
         offset, length = self._offsets[number], self._lengths[number]
         if not length:
@@ -204,9 +209,8 @@ class _Strips:
         self._offset = page.dataoffsets[0] if is_raw else 0
         self._file = os.fdopen(os.dup(handle.fileno()), "rb") if is_raw else self._decoded(page)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+    def close(self) -> None:
+        self._file.close()
 
     def _decoded(self, page: Any) -> Any:
         file = tempfile.TemporaryFile()  # noqa: SIM115
