@@ -18,16 +18,14 @@ def download(repository: str, *choices: Sequence[str], optional: Sequence[str] =
     """
     from huggingface_hub import snapshot_download
 
-    for offline, patterns in itertools.product((True, False), choices):
+    for patterns, offline in itertools.product(choices, (True, False)):
         try:
             folder = snapshot_download(
                 repository, allow_patterns=[*patterns, *optional], local_files_only=offline
             )
         except Exception as error:
             cause = type(error).__name__
-            if offline:
-                continue
-            break
+            continue
         missing = [pattern for pattern in patterns if not any(Path(folder).glob(pattern))]
         if not missing:
             return Path(folder)

@@ -199,6 +199,6 @@ def test_overlays_count_from_a_slides_bounds(folder, tissue, prepare, read):
     ready = {"slides": folder, "features": next(cache.iterdir())}
     for source in ({"cache": cache}, ready):
         for bag in read({"image": source}).inputs["image"].details:
-            scores = SlideScores(bag.slides[0], bag.boxes(), np.zeros(4), np.zeros(4))
+            scores = SlideScores(bag.slides[0], bag.boxes(), *np.zeros((3, 4)), 0.5, None)
             rings = [f["geometry"]["coordinates"] for f in geojson(scores, [], "a")["features"]]
             assert (np.min(rings), np.max(rings)) == (0, 256)
