@@ -195,7 +195,7 @@ def _figures(
     """Overall figures, those of each class, the classes' sizes, and the confusion matrix."""
     variance = deviations["calls"] ** 2 + doubt
     overall: dict[str, Estimate | None] = {
-        "accuracy": proportion(*counts["calls"], noise=(variance, variance))
+        "accuracy": proportion(counts["calls"][0], counts["calls"][1], (variance, variance))
     }
     if "confusion" not in counts:
         return overall, {}, sizes, None

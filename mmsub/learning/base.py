@@ -119,6 +119,15 @@ class Fusion(FusionSettings):
     def check_fitted(self, fitted: ArrayBundle, modalities: int, terms: Terms) -> None:
         """As `Model.check_held_out`, for what `train` gave on this many modalities."""
 
+    def fold_in(
+        self, other: Fusion, fitted: ArrayBundle, models: Mapping[str, ArrayBundle], kept: list[str]
+    ) -> tuple[dict[str, ArrayBundle], Floats] | None:
+        """Linear models for `kept`, and a bias, with which a private training starts at `other`.
+
+        `fitted` and `models` are a prior's. With None, its models are taken as they are.
+        """
+        return None
+
     def releases(self) -> Releases:
         """What `train` releases under differential privacy, with shares that add up to 1."""
         raise MmsubError(

@@ -112,4 +112,4 @@ def _relative(spreads: Floats, deviation: float, size: float) -> Floats:
 def _shrunk(values: Floats, deviation: float) -> Floats:
     """James and Stein's estimate: the share of the values that the noise does not explain."""
     noise = max(len(values) - 2, 0) * deviation**2
-    return values * (1 - noise / max(values @ values, noise, 1e-300))
+    return values * (1 - noise / max(float(values @ values), noise, 1e-300))

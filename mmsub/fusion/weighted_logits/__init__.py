@@ -14,6 +14,7 @@ from mmsub.fusion.weighted_logits.private import (
     PRIVATE_RELEASES,
     PrivateFusionGradient,
     fit_privately,
+    start_weight,
 )
 from mmsub.fusion.weighted_logits.terms import row_owners, terms
 from mmsub.learning.base import Fusion, is_built_in
@@ -67,6 +68,26 @@ class WeightedLogits(Fusion):
         pairs, modalities = fitted.meta["pairs"], len(outputs.modalities)
         by_owner = np.eye(modalities + 1)[:, row_owners(modalities, pairs)]
         return by_owner @ (weights[own] * terms(outputs, bias=self.bias, pairs=pairs))
+
+    def fold_in(
+        self, other: Fusion, fitted: ArrayBundle, models: Mapping[str, ArrayBundle], kept: list[str]
+    ) -> tuple[dict[str, ArrayBundle], Floats] | None:
+        """Left in the fusion, the prior's weights would multiply the noise, class by class."""
+        if not (self.bias and isinstance(other, WeightedLogits) and other.bias):
+            return None
+        names, starts = tuple(models), {}
+        for name in kept:
+            model, column = models[name], names.index(name)
+            # The fusion is linear, so each row of weights passes through it as logits would.
+            logits = np.zeros((len(model["weights"]), len(names), len(model["log_prior"])))
+            logits[:, column] = model["weights"]
+            logits[-1, column] -= model["log_prior"]
+            present = np.tile(np.isin(names, kept), (len(logits), 1))
+            parts = other.parts(fitted, Outputs(names, present, logits, 0 * logits[0], {}))
+            weights = parts[:, column] / start_weight(len(kept))
+            weights[-1] += model["log_prior"]
+            starts[name] = ArrayBundle({**model.arrays, "weights": weights}, model.meta)
+        return starts, parts[0, -1]
 
     def check(self, classes: Sequence[str]) -> None:
         for name in (name for pair in self.contrasts for name in pair):

@@ -11,10 +11,7 @@ from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError, Problems
 from mmsub._util.progress import log
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.fusion.weighted_logits import WeightedLogits
-from mmsub.fusion.weighted_logits.private import start_weight
-from mmsub.learning.base import model_of
-from mmsub.learning.outputs import Outputs
+from mmsub.learning.base import fusion_of, model_of
 from mmsub.learning.training import FeatureSchema
 from mmsub.study import Study
 from mmsub.trained.model_folder import FusedModel, load_model
@@ -58,9 +55,10 @@ def as_prior(model: FusedModel, study: Study) -> Prior:
     digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     layouts = {name: model.layouts[name] for name in shared}
     references = {name: model.references[name] for name in shared if name in model.references}
-    fusions = (model.study.fusion, study.fusion)
-    if study.privacy.epsilon and all(isinstance(f, WeightedLogits) and f.bias for f in fusions):
-        return Prior(digest, layouts, references, *_folded(model, shared))
+    if study.privacy.epsilon is not None:
+        theirs = fusion_of(model.study)
+        if folded := fusion_of(study).fold_in(theirs, model.fusion, model.modalities, shared):
+            return Prior(digest, layouts, references, *folded)
     return Prior(digest, layouts, references, {name: model.modalities[name] for name in shared})
 
 
@@ -87,28 +85,6 @@ def _check(model: FusedModel, study: Study, shared: list[str]) -> None:
                 "prior with this study file."
             )
     problems.raise_if_any()
-
-
-def _folded(model: FusedModel, shared: list[str]) -> tuple[dict[str, ArrayBundle], Floats]:
-    """Models with which the private fusion's equal starting weights give the prior's own logits.
-
-    The prior's weights would multiply the noise that is added to the models, class by class.
-    """
-    fusion, names = model.study.fusion, tuple(model.modalities)
-    assert isinstance(fusion, WeightedLogits)
-    starts = {}
-    for name in shared:
-        fitted, column = model.modalities[name], names.index(name)
-        evidence = fitted["weights"].copy()
-        evidence[-1] -= fitted["log_prior"]
-        logits = np.zeros((len(evidence), len(names), evidence.shape[1]))
-        logits[:, column] = evidence
-        present = np.tile(np.isin(names, shared), (len(evidence), 1))
-        parts = fusion.parts(model.fusion, Outputs(names, present, logits, 0 * logits[0], {}))
-        weights = parts[:, column] / start_weight(len(shared))
-        weights[-1] += fitted["log_prior"]
-        starts[name] = ArrayBundle({**fitted.arrays, "weights": weights}, fitted.meta)
-    return starts, parts[0, -1]
 
 
 def check_prior(approved: str | None, prior: Prior | None) -> None:
