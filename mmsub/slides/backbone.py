@@ -186,7 +186,7 @@ def _from_transformers(
     fetching = ("_", "attn_impl", "experts_impl", "backbone", "use_pretrained", "quantization")
     values = {k: v for k, v in config.items() if not k.startswith(fetching)}
     built = transformers.AutoConfig.for_model(**values)
-    kind = transformers.MODEL_MAPPING[type(built)]
+    kind: Any = transformers.MODEL_MAPPING[type(built)]
     arguments = {}
     for key, value in settings.encoder_options.items():
         if key in inspect.signature(kind).parameters or key == "attn_implementation":

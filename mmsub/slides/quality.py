@@ -71,7 +71,8 @@ def _is_dark_field(picture: Array) -> bool:
     dark = (green < 30) & (np.minimum(red, blue) < 30)
     lit = scanned & ~dark
     is_mostly_dark = np.count_nonzero(dark) > 0.4 * np.count_nonzero(scanned)
-    return is_mostly_dark and np.count_nonzero(lit & (dimmest > 50)) <= 0.4 * np.count_nonzero(lit)
+    has_little_glass = np.count_nonzero(lit & (dimmest > 50)) <= 0.4 * np.count_nonzero(lit)
+    return bool(is_mostly_dark and has_little_glass)
 
 
 def _windows(overview: Overview) -> list[Array]:

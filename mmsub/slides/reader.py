@@ -286,7 +286,7 @@ class Slide:
 
 
 def _profile_of(handle: openslide.OpenSlide) -> bytes | None:
-    return handle.color_profile and handle.color_profile.tobytes()
+    return handle.color_profile.tobytes() if handle.color_profile else None
 
 
 def _srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:

@@ -111,7 +111,7 @@ class TiffScan:
     def _plane(self, series: Any, z: int) -> list[_Tiles | _Strips]:
         """One page of RGB, or one for each colour."""
         stacked = _stacked(series)
-        numbers = np.arange(len(series)).reshape(tuple(stacked.values()))
+        numbers: Any = np.arange(len(series)).reshape(tuple(stacked.values()))
         numbers = numbers.take(z, list(stacked).index("Z")) if "Z" in stacked else numbers
         pages = [series[int(number)] for number in np.ravel(numbers)]
         if None in pages:
