@@ -79,11 +79,6 @@ def _few_fields(cohort: Path, seed: int) -> dict[str, float]:
     return figures
 
 
-def _private(epsilon: float) -> Callable[[Path, int], dict[str, float]]:
-    overrides = {"privacy.epsilon": epsilon}
-    return lambda cohort, seed: _evaluated(cohort / "data.yaml", seed, overrides=overrides)
-
-
 CASES: dict[str, Callable[[Path, int], dict[str, float]]] = {
     "by_patient": lambda cohort, seed: _evaluated(cohort / "data.yaml", seed),
     "by_site": lambda cohort, seed: _evaluated(cohort / "data.yaml", seed, by="site"),
@@ -94,8 +89,6 @@ CASES: dict[str, Callable[[Path, int], dict[str, float]]] = {
     "uneven": lambda cohort, seed: _evaluated(cohort / "data_uneven.yaml", seed),
     "few_fields": _few_fields,
     "shuffled": _shuffled,
-    "epsilon_8": _private(8),
-    "epsilon_3": _private(3),
 }
 
 

@@ -49,12 +49,12 @@ class Curves:
     def bins(self) -> Floats:
         return np.diff(self.below(CUTS), prepend=0, append=1)
 
-    def quantile(self, share: float) -> float:
-        """The score that this share of the class lies below. Much noise gives a lower one."""
+    def quantile(self, share: float, *, caution: float = 0) -> float:
+        """The score that this share of the class lies below, less `caution` times the doubt."""
         each = self.means + self.spreads * NormalDist().inv_cdf(share)
         mean = self.weights @ each
         doubt = math.sqrt(self.weights @ (each - mean) ** 2)
-        return float(mean - max(doubt - _USUAL_DOUBT, 0))
+        return float(mean - max(doubt - _USUAL_DOUBT, caution * doubt))
 
 
 def fit_curves(

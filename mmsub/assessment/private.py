@@ -41,6 +41,8 @@ _SHARPNESS_VARIANCE, _GAP_VARIANCE = 0.15, 0.16
 _PULL_VARIANCE = 0.15
 # Coarse bins and normal curves give an AUC to about 0.02, however many the patients.
 _AUC_VARIANCE, _TOP = 0.02**2, 0.95
+# Once a bin's noise is this share of the patients, the curves are mostly guesses, so sets grow.
+_CAUTIOUS_BETWEEN = (0.022, 0.05)
 # A figure whose interval is wider says too little to be given.
 _WIDEST_INTERVAL = 0.4
 # Z-scores are about one in size, and nothing is released about their tails.
@@ -140,7 +142,8 @@ def assess_privately(
             )
             for histogram, share in zip(counts["positives"], shares, strict=True)
         ]
-        lowest = np.array([own.quantile(1 - study.coverage) for own in curves])
+        caution = float(np.interp(deviations["positives"] / patients, _CAUTIOUS_BETWEEN, (0, 1)))
+        lowest = np.array([own.quantile(1 - study.coverage, caution=caution) for own in curves])
         # A class that is half as likely as the call makes it uncertain, and so is in the set.
         thresholds.append(logistic(lowest.clip(max=math.log(CLOSE) / sharpness[-1])))
         doubt = _PULL_VARIANCE * patients * (noise.group == "all")
