@@ -88,7 +88,8 @@ def test_a_mask_never_covers_a_second_answer_even_after_a_restart(hospitals):
     assert study.refusal(OTHER_COUNTS).code is Code.ALREADY_ANSWERED
 
     next((study.folder / "site0" / "answers").glob("*/*")).unlink()
-    assert study.refusal(COUNTS).code is Code.ALREADY_ANSWERED
+    assert study.refusal(OTHER_COUNTS).code is Code.ALREADY_ANSWERED
+    assert np.array_equal(study.ask(COUNTS), first)
 
 
 def test_a_site_whose_data_changed_says_so(hospitals):
