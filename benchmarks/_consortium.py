@@ -5,16 +5,20 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import psutil
 import yaml
 from safetensors.numpy import load_file
 
+from mmsub.deployment.documents import results_folder
+from mmsub.federation.agreement import Agreement
 from mmsub_client.hospital import Hospital
 from mmsub_server.coordinator import Coordinator
 
@@ -91,6 +95,8 @@ def model_difference(one: Path, other: Path) -> float:
 class Processes:
     """The parties' commands. Leaving the `with` block ends whatever was started."""
 
+    command = "run"
+
     def __init__(
         self, folder: Path, coordinator: Coordinator, hospitals: dict[str, Hospital], listen: str
     ) -> None:
@@ -99,6 +105,7 @@ class Processes:
         self.hospitals = hospitals
         self.listen = listen
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.starts: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
         return self
@@ -116,10 +123,11 @@ class Processes:
         self, party: str, *options: str, prefix: Sequence[str] = (), **environment: str
     ) -> None:
         if party == COORDINATOR:
-            command = ["server", "run", "--listen", self.listen]
+            command = ["server", self.command, "--listen", self.listen]
         else:
-            command = ["client", "run"]
+            command = ["client", self.command]
         command += ["--folder", str(self._folder_of(party)), *options]
+        self.starts[party] += 1
         self.spawn(party, [*prefix, MMSUB, *command], **environment)
 
     def spawn(self, party: str, command: Sequence[str], **environment: str) -> None:
@@ -205,9 +213,48 @@ class Consortium(Processes):
         }
         coordinator.add(*(hospital.card_file for hospital in hospitals.values()))
         super().__init__(folder, coordinator, hospitals, listen)
-        self.agree()
+        if self.command == "run":
+            self.agree()
 
     def agree(self, **options: Any) -> None:
         fingerprint = self.coordinator.propose(**options).fingerprint
         for hospital in self.hospitals.values():
             hospital.approve(hospital.review(self.coordinator.agreement_file), fingerprint)
+
+
+class StandingConsortium(Consortium):
+    """Enrolled, for `serve`. Nothing is proposed or approved."""
+
+    command = "serve"
+
+    def all_processes(self) -> dict[str, psutil.Process]:
+        found = {party: psutil.Process(one.pid) for party, one in self.processes.items()}
+        (superlink,) = found[COORDINATOR].children()
+        return {**found, "SuperLink": superlink}
+
+    def received(self, fingerprint: str, sites: Collection[str]) -> None:
+        files = [
+            self.hospitals[name].folder / "proposals" / f"{fingerprint}.json" for name in sites
+        ]
+        wait_until(lambda: all(file.exists() for file in files))
+
+    def approve(self, agreement: Agreement, sites: Collection[str] | None = None) -> None:
+        """At each site, once it has come. It confirms the members too."""
+        self.received(agreement.fingerprint, sites or agreement.sites)
+        for name in sites or agreement.sites:
+            hospital = self.hospitals[name]
+            hospital.confirm(agreement.members_fingerprint)
+            hospital.approve(hospital.review(agreement.fingerprint), agreement.fingerprint)
+
+    def ended(self, agreement: Agreement, sites: Collection[str] | None = None) -> Path:
+        """Wait until the sites have confirmed the job's end, and return its results' folder."""
+        fingerprint = agreement.fingerprint
+
+        def is_over() -> bool:
+            reached = self.coordinator.milestones(fingerprint)
+            if reached.note and not reached.written:
+                raise RuntimeError("\n".join(f"{p}:\n{self.log(p)}" for p in self.processes))
+            return set(reached.released) >= set(sites or agreement.sites)
+
+        wait_until(is_over)
+        return results_folder(self.coordinator.folder, agreement)

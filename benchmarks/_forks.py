@@ -20,7 +20,7 @@ from mmsub_server.superlink.pipe import Pipe
 
 _IMPORTED_LATE = (
     "httpcore",
-    "mmsub_client.node",
+    "mmsub_client.launcher",
     "mmsub_server.superlink.fleet_proxy",
     "uvicorn.loops.auto",
     "uvicorn.protocols.http.auto",

@@ -83,7 +83,7 @@ class Trial:
             with (
                 patch("mmsub.cli.build_app", command_line),
                 patch("mmsub_server.superlink.grid.subprocess", forking),
-                patch("mmsub_server.launcher._FAREWELL_SECONDS", _FAREWELL_SECONDS),
+                patch("mmsub_server.run._FAREWELL_SECONDS", _FAREWELL_SECONDS),
                 patch.object(Fleet, "send", _tapped(Fleet.send)),
             ):
                 main()

@@ -14,8 +14,9 @@ min_patients: 10
 # Whether the coordinator may see this site's own accuracy, apart from the other sites'.
 share_own_metrics: false
 
-# Whether the others may go on without this site after it has contributed. The coordinator can
-# then subtract two totals, and see this site's own sums.
+# Whether the others may start over without this site after it has contributed. The coordinator can
+# then subtract two totals, and see this site's own sums. A private run may go on without it even
+# with false: its sums then show only under the noise, within the study's epsilon.
 may_be_left_behind: false
 
 # true gives up differential privacy. A coordinator that crafts its questions can then recover a

@@ -1,23 +1,33 @@
 """The Flower ClientApp: it hands each round to the gate."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
+from mmsub.deployment.check_in import CHECK_IN
 from mmsub.deployment.protocol import FAREWELL
 from mmsub.federation.refusal import Code, Refusal
-from mmsub.federation.wire import Frames
-from mmsub_client.gate.gate import Gate
+from mmsub.federation.wire import MAX_HEADER_BYTES, Frames
 from mmsub_client.gate.store import StoreError
 
 
+class Answering(Protocol):
+    """A gate, or a node that finds the right one."""
+
+    def reply(self, frames: Frames) -> Frames: ...
+
+    def record_refusal(self, code: Code) -> None: ...
+
+
 def build_client_app(
-    gate_for: Callable[[Context], Gate],
+    gate_for: Callable[[Context], Answering],
     *,
-    on_farewell: Callable[[Context, Frames], None] = lambda context, frames: None,
+    on_farewell: Callable[[Context, Frames], object] = lambda context, frames: None,
+    on_check_in: Callable[[Frames], Frames] = lambda frames: [],
     stop_on: tuple[type[Exception], ...] = (),
 ) -> ClientApp:
     """Errors in `stop_on` end the caller, with no reply. Any other becomes a code."""
@@ -38,10 +48,17 @@ def build_client_app(
     @app.query(FAREWELL)
     def take_leave(message: Message, context: Context) -> Message:
         try:
-            on_farewell(context, frames_of(message))
+            on_farewell(context, _headed(message))
         except Exception as error:
             return _refusal(code_for(error), message)
         return Message(content_of([]), reply_to=message)
+
+    @app.query(CHECK_IN)
+    def check_in(message: Message, context: Context) -> Message:
+        try:
+            return Message(content_of(on_check_in(_headed(message))), reply_to=message)
+        except Exception as error:
+            return _refusal(code_for(error), message)
 
     @app.query()
     def answer(message: Message, context: Context) -> Message:
@@ -59,6 +76,13 @@ def build_client_app(
         return _refusal(code, message)
 
     return app
+
+
+def _headed(message: Message) -> Frames:
+    frames = frames_of(message)
+    if not frames or len(frames[0]) > MAX_HEADER_BYTES:
+        raise Refusal(Code.MALFORMED)
+    return frames
 
 
 def _refusal(code: Code, message: Message) -> Message:

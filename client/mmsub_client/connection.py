@@ -11,8 +11,10 @@ import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
 from mmsub._util.errors import MmsubError
+from mmsub._version import PROTOCOL
 from mmsub.deployment.documents import Invitation, split_address
-from mmsub.deployment.protocol import HOLD_SECONDS, MAX_REQUEST_BYTES
+from mmsub.deployment.protocol import HOLD_SECONDS, MAX_REQUEST_BYTES, PROTOCOL_HEADER, protocol_in
+from mmsub.federation.refusal import Code
 from mmsub_client.flower_internals import Fleet
 
 
@@ -32,6 +34,10 @@ class WrongClock(MmsubError):
     pass
 
 
+class WrongProtocol(MmsubError):
+    pass
+
+
 @contextmanager
 def connect(invitation: Invitation, key: EllipticCurvePrivateKey) -> Iterator[Fleet]:
     """Sign in. A failure, then or in the block, comes out with its cause and remedy."""
@@ -41,7 +47,8 @@ def connect(invitation: Invitation, key: EllipticCurvePrivateKey) -> Iterator[Fl
             verify=ssl.create_default_context(cadata=invitation.authority),
             timeout=httpx.Timeout(2 * HOLD_SECONDS, connect=10),
             limits=httpx.Limits(keepalive_expiry=4 * HOLD_SECONDS),
-            event_hooks={"response": [_check_size]},
+            headers={PROTOCOL_HEADER: str(PROTOCOL)},
+            event_hooks={"response": [_check_protocol, _check_size]},
         )
     except ValueError, ImportError, httpx.InvalidURL:
         raise ProxyTrouble(
@@ -62,6 +69,13 @@ def connect(invitation: Invitation, key: EllipticCurvePrivateKey) -> Iterator[Fl
             ) from None
         except (httpx.HTTPError, ValueError) as error:
             raise _failure(error, address) from None
+
+
+def _check_protocol(response: httpx.Response) -> None:
+    if response.status_code in (httpx.codes.OK, httpx.codes.UPGRADE_REQUIRED):
+        theirs = protocol_in(response.headers)
+        if code := Code.for_protocols(site=PROTOCOL, coordinator=theirs):
+            raise WrongProtocol(f"{code.text} This site has {PROTOCOL}, and it has {theirs}.")
 
 
 def _check_size(response: httpx.Response) -> None:

@@ -3,20 +3,18 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from mmsub._util.device_names import chosen_device
 from mmsub._util.errors import MmsubError
-from mmsub._util.extras import require_extras
-from mmsub.data.data_file import DataLike, load_data
-from mmsub.study import Study
 from mmsub_client.connection import (
     ProxyTrouble,
     Unreachable,
     WrongCertificate,
     WrongClock,
+    WrongProtocol,
     connect,
     proxy_for,
 )
 from mmsub_client.folder import HospitalFolder, read_local_cohort
+from mmsub_client.machine import find_device
 
 
 class Finding(NamedTuple):
@@ -29,11 +27,11 @@ class Finding(NamedTuple):
 
 
 def diagnose(hospital: HospitalFolder) -> list[Finding]:
-    approved = hospital.approval_file.exists()
+    approved = hospital.approval_file.exists() and not hospital.end_mark.exists()
     study = hospital.agreement.study if approved else hospital.profile.invitation.study
     return [
         _checked("data", lambda: _data(hospital, approved)),
-        _checked("GPU", lambda: _gpu(study, hospital.profile.data)),
+        _checked("GPU", lambda: find_device(study, hospital.profile.data).text),
         *_network(hospital),
     ]
 
@@ -54,26 +52,7 @@ def _data(hospital: HospitalFolder, approved: bool) -> str:
         profile = hospital.profile
         cohort = read_local_cohort(profile.invitation.study, profile.data, hospital.policy)
     held = ", ".join(f"{len(inputs)} with {name}" for name, inputs in cohort.inputs.items())
-    return f"{len(cohort)} patients: {held}.{'' if approved else ' No study is approved yet.'}"
-
-
-def _gpu(study: Study, data: DataLike) -> str:
-    if not study.uses_networks:
-        return "The study needs none."
-    wanted = chosen_device(load_data(data, study).device or study.device)
-    if wanted == "cpu":
-        return "The networks are set to train on the CPU."
-    require_extras("This study", "networks")
-    import torch
-
-    from mmsub._util.devices import pick_device
-
-    if (device := pick_device(wanted)).type == "cuda":
-        return f"{device}: {torch.cuda.get_device_name(device)}"
-    return (
-        "None found, so the networks train on the CPU, slowly. Install an NVIDIA driver and a CUDA "
-        "build of torch to use one."
-    )
+    return f"{len(cohort)} patients: {held}.{'' if approved else ' No approved study is open.'}"
 
 
 def _network(hospital: HospitalFolder) -> list[Finding]:
@@ -86,6 +65,7 @@ def _network(hospital: HospitalFolder) -> list[Finding]:
         "certificate": (WrongCertificate, "It is in date, and from the invitation's authority."),
         "enrolment": (MmsubError, "The coordinator accepts this site's key."),
         "clock": (WrongClock, "It agrees with the coordinator's."),
+        "protocol": (WrongProtocol, "It is the coordinator's."),
     }
     try:
         with connect(invitation, hospital.keys.node):

@@ -1,4 +1,4 @@
-"""A hospital's folder: its keys, policy and approval, and the patients that it may use."""
+"""A hospital's folder: its keys, policy and approvals, and the patients that it may use."""
 
 from collections.abc import Collection
 from contextlib import closing, suppress
@@ -31,7 +31,7 @@ from mmsub.study import Study
 from mmsub.trained.model_folder import FusedModel, load_model
 from mmsub_client.gate.budget import Budgets, enlist
 from mmsub_client.gate.patients import PatientLists
-from mmsub_client.gate.store import DiskStore, read_ledger, save_ledger
+from mmsub_client.gate.store import DiskStore, drop_other_answers, read_ledger, save_ledger
 
 # The node key is in OpenSSH's form, which a stock SuperNode reads too.
 _NODE_FILE = "node.key"
@@ -139,6 +139,24 @@ class Approval(Document):
 
     fingerprint: str
     agreement: Agreement
+    date: str = ""
+    with_gpu: bool = False
+
+
+class Members(Document):
+    what = "the members from `mmsub client confirm`"
+    if_damaged = "Delete it, and confirm them again."
+
+    fingerprint: str
+
+
+class Ending(Document):
+    """When a run ended, and the sites that had a part in it."""
+
+    what = "the record of a finished run"
+
+    date: str = ""
+    sites: tuple[str, ...] = ()
 
 
 class HospitalFolder:
@@ -146,9 +164,14 @@ class HospitalFolder:
         self.folder = Path(folder)
         self.policy_file = self.folder / "policy.yaml"
         self.card_file = self.folder / "card.json"
+        # The one that `run` answers. It has a copy among all the others.
         self.approval_file = self.folder / "approval.json"
+        self.members_file = self.folder / "members.json"
         self.store_folder = self.folder / "logbook"
         self._profile_file = self.folder / "hospital.json"
+        self._approved = self.folder / "approved"
+        self._declined = self.folder / "declined"
+        self._wanted = self.folder / "wanted"
 
     @property
     def profile(self) -> Profile:
@@ -163,20 +186,94 @@ class HospitalFolder:
         return load_keys(self.folder / "keys")
 
     @property
-    def agreement(self) -> Agreement:
-        """The one that this site has approved."""
-        if not self.approval_file.exists():
+    def decision_files(self) -> tuple[Path, ...]:
+        """What the coordinator should hear of when it changes."""
+        return self._approved, self._declined, self._wanted, self.policy_file, self.card_file
+
+    @property
+    def approved(self) -> set[str]:
+        """The fingerprints of all jobs that this site has approved. Release 0.1.0 kept its last."""
+        if self._approved.exists() or not self.approval_file.exists():
+            return {path.stem for path in self._approved.glob("[!.]*.json")}
+        return {Approval.load(self.approval_file).fingerprint}
+
+    @property
+    def unfinished(self) -> list[str]:
+        return sorted(one for one in self.approved if not self.end_mark_of(one).exists())
+
+    def approval(self, fingerprint: str | None = None) -> Approval:
+        """By default, the last."""
+        path = self.approval_file
+        if fingerprint and self._approved.exists():
+            path = self._approved / f"{fingerprint}.json"
+        if not path.exists():
             raise MmsubError(
                 f"{self.profile.name} has approved no study. Run `mmsub client approve` on the "
                 "coordinator's agreement."
             )
-        approval = Approval.load(self.approval_file)
-        if approval.agreement.fingerprint != approval.fingerprint:
+        approval = Approval.load(path)
+        if {approval.agreement.fingerprint} != {approval.fingerprint, fingerprint} - {None}:
             raise MmsubError(
-                f"The study in {self.approval_file} is not the one that was approved: the file or "
-                "mmsub's version changed. Approve the coordinator's agreement again."
+                f"The study in {path} is not the one that was approved: the file or mmsub's "
+                "version changed. Approve the coordinator's agreement again."
             )
-        return approval.agreement
+        return approval
+
+    def keep_approval(self, approval: Approval) -> None:
+        if self.approval_file.exists() and not self._approved.exists():
+            last = Approval.load(self.approval_file)
+            last.save(self._approved / f"{last.fingerprint}.json")
+        approval.save(self._approved / f"{approval.fingerprint}.json")
+        approval.save(self.approval_file)
+        self.declined_mark(approval.fingerprint).unlink(missing_ok=True)
+
+    def withdraw_approval(self, fingerprint: str) -> None:
+        """What the run has spent stays on the ledger."""
+        if (
+            self.approval_file.exists()
+            and Approval.load(self.approval_file).fingerprint == fingerprint
+        ):
+            self.approval_file.unlink()
+        (self._approved / f"{fingerprint}.json").unlink(missing_ok=True)
+        drop_other_answers(self.store_folder, self.unfinished)
+
+    def declined_mark(self, fingerprint: str) -> Path:
+        return self._declined / fingerprint
+
+    @property
+    def wanted(self) -> list[str]:
+        """The finished jobs whose model this site asks for again."""
+        return sorted(self.approved & {path.name for path in self._wanted.glob("*")})
+
+    def want(self, fingerprint: str, wanted: bool = True) -> None:
+        if wanted:
+            write_durably(self._wanted / fingerprint, b"")
+        else:
+            (self._wanted / fingerprint).unlink(missing_ok=True)
+
+    def end_mark_of(self, fingerprint: str) -> Path:
+        """It exists once the run is over."""
+        return self.folder / "finished" / fingerprint
+
+    def ending(self, fingerprint: str) -> Ending | None:
+        """Release 0.1.0 left the mark empty."""
+        if not (mark := self.end_mark_of(fingerprint)).exists():
+            return None
+        return Ending.load(mark) if mark.stat().st_size else Ending()
+
+    def model_of(self, agreement: Agreement) -> FusedModel | None:
+        """The run's model, if it is here and whole."""
+        folder = results_folder(self.folder, agreement) / "model"
+        try:
+            return load_model(folder) if folder.exists() else None
+        except MmsubError as error:
+            log.warning("%s", error)
+            return None
+
+    @property
+    def agreement(self) -> Agreement:
+        """The one that this site approved last. `results`, `end_mark` and `model` are its own."""
+        return self.approval().agreement
 
     @property
     def results(self) -> Path:
@@ -184,35 +281,39 @@ class HospitalFolder:
 
     @property
     def end_mark(self) -> Path:
-        """It exists once the approved run is over."""
-        return self.folder / "finished" / self.agreement.fingerprint
+        return self.end_mark_of(self.agreement.fingerprint)
 
     @property
     def model(self) -> FusedModel | None:
-        """The approved run's model, if it is here and whole."""
-        folder = self.results / "model"
-        try:
-            return load_model(folder) if folder.exists() else None
-        except MmsubError as error:
-            log.warning("%s", error)
-            return None
+        return self.model_of(self.agreement)
+
+    def objections(self, agreement: Agreement) -> list[str]:
+        """Those that the agreement, the policy and the card show, with no patient in sight."""
+        name, own = self.profile.name, Card.load(self.card_file).site
+        if not self._is_listed(agreement):
+            return [
+                f"The agreement does not list {name!r} with this site's keys. Send the "
+                f"coordinator {self.card_file}, and ask for a new agreement."
+            ]
+        found = self.policy.objections(agreement, name)
+        if agreement.sites[name] != own:
+            found.append(
+                f"The agreement's entry for this site differs from {self.card_file}. Once the "
+                "coordinator has that card, ask for a new agreement."
+            )
+        return found
+
+    def _is_listed(self, agreement: Agreement) -> bool:
+        card, keys = agreement.sites.get(self.profile.name), self.keys.public
+        return card is not None and card.model_dump(include=set(keys)) == keys
 
     def examine(self, agreement: Agreement) -> tuple[Cohort, list[str]]:
         """The patients that this site would use, and every reason why it must not."""
-        profile, policy = self.profile, self.policy
-        card = agreement.sites.get(profile.name)
-        if not card or card.model_dump(include=set(self.keys.public)) != self.keys.public:
-            raise MmsubError(
-                f"The agreement does not list {profile.name!r} with this site's keys. Send the "
-                f"coordinator {self.card_file}, and ask for a new agreement."
-            )
-        problems = Problems()
-        problems.found += policy.objections(agreement, profile.name)
-        if card != Card.load(self.card_file).site:
-            problems.add(
-                f"The agreement's entry for this site differs from {self.card_file}. Send the "
-                "coordinator that card, and ask for a new agreement."
-            )
+        profile, policy, problems = self.profile, self.policy, Problems()
+        problems.found += self.objections(agreement)
+        if not self._is_listed(agreement):
+            problems.raise_if_any()
+        card = agreement.sites[profile.name]
         is_old = bool(read_ledger(self.store_folder).unlisted)
         cohort = read_local_cohort(agreement.study, profile.data, policy, card.modalities)
         if is_old:

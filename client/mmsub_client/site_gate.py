@@ -1,4 +1,4 @@
-"""A hospital's part in the run that it approved, whichever node carries the messages."""
+"""A hospital's part in a run that it approved, whichever node carries the messages."""
 
 import errno
 from collections.abc import Callable
@@ -6,47 +6,71 @@ from pathlib import Path
 from typing import Any
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import write_durably
+from mmsub.deployment.documents import results_folder
 from mmsub.deployment.farewell import Farewell
+from mmsub.deployment.status import now
 from mmsub.federation.agreement import Agreement
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames
 from mmsub.jobs.base import job_of
-from mmsub_client.folder import HospitalFolder, read_local_cohort
+from mmsub.learning.base import model_of
+from mmsub_client.folder import Ending, HospitalFolder, read_local_cohort
 from mmsub_client.gate.gate import Gate
-from mmsub_client.gate.rules import check_sites, read_header
+from mmsub_client.gate.rules import check_sites, may_go_on, read_header
 from mmsub_client.gate.store import DiskStore, StoreError, drop_other_answers, save_ledger
+from mmsub_client.machine import check_device
 
 _DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 
 
 class SiteGate(Gate):
-    """A deployed site's gate. It reads the data once, and tells `post` what it is answering."""
+    """A deployed site's gate. It reads the data once, and tells `post` what it is answering.
 
-    def __init__(self, hospital: HospitalFolder, post: Callable[..., Any] = lambda **status: None):
-        agreement = hospital.agreement
+    It opens only with the study's device and weights at hand. Without a `fingerprint`, it is for
+    the agreement that was approved last.
+    """
+
+    def __init__(
+        self,
+        hospital: HospitalFolder,
+        fingerprint: str | None = None,
+        post: Callable[..., Any] = lambda **status: None,
+    ) -> None:
+        approval, profile = hospital.approval(fingerprint), hospital.profile
+        agreement, study = approval.agreement, approval.agreement.study
         cohort, objections = hospital.examine(agreement)
         if objections:
             raise MmsubError("\n".join(["The approval no longer holds:", *objections]))
-        self._post, self._folder = post, hospital.folder
+        if agreement.uses_models:
+            check_device(study, profile.data, approved_with_gpu=approval.with_gpu)
+            for name, inputs in cohort.inputs.items():
+                model_of(study, name).fetch_weights(name, inputs.weights, study)
+        self._hospital, self._post, self._is_new = hospital, post, True
         self.disk = DiskStore(hospital.store_folder)
-        drop_other_answers(hospital.store_folder, agreement.fingerprint)
+        drop_other_answers(hospital.store_folder, hospital.unfinished)
         super().__init__(
-            Site(hospital.profile.name, agreement.study, cohort, folder=hospital.results),
+            Site(profile.name, study, cohort, folder=results_folder(hospital.folder, agreement)),
             agreement,
             policy=hospital.policy,
             mask_key=hospital.keys.mask,
             store=self.disk,
         )
 
+    def take_roll_call(self) -> bool:
+        """Whether it may stay open. If not, the policy or the files may have been mended since."""
+        run = self.disk.ledger.latest(self.agreement.fingerprint)
+        has_begun = run is not None and run.data == self.site.cohort.digest
+        return self._is_new or (has_begun and self.policy == self._hospital.policy)
+
     def reply(self, frames: Frames) -> Frames:
-        header = read_header(frames)
+        header, self._is_new = read_header(frames), False
         number = header.number if header.questions else None
         self._post(stage=header.stage or "roll call", round=number, awaited=[], note="")
         if header.agreement == self.agreement.fingerprint:
             run = self.disk.ledger.latest(header.agreement)
-            if header.number > (run.rounds if run and run.sites == header.sites else 0):
+            known = run and may_go_on(header.sites, self.site.name, self.agreement, run)
+            if header.number > (run.rounds if run and known else 0):
                 data = self.site.cohort.digest
                 _note_gap(self.disk, self.agreement, self.site.name, header.sites, data)
                 raise Refusal(Code.BEHIND)
@@ -54,7 +78,7 @@ class SiteGate(Gate):
             return super().reply(frames)
         except OSError as error:
             if error.errno in _DISK_FAULTS:
-                raise _cannot_write(self._folder, error) from None
+                raise _cannot_write(self._hospital.folder, error) from None
             raise
 
     def record_refusal(self, code: Code) -> None:
@@ -65,25 +89,34 @@ class SiteGate(Gate):
         self.disk.close()
 
 
-def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> None:
-    """End the run, but only with its model on disk: until then, ask for it."""
-    agreement, farewell = hospital.agreement, Farewell.model_validate_json(frames[0])
-    if farewell.agreement != agreement.fingerprint:
+def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> Agreement:
+    """End a run, but only with its model on disk: until then, ask for it."""
+    farewell = Farewell.model_validate_json(frames[0])
+    if (fingerprint := farewell.agreement) not in hospital.approved:
         raise Refusal(Code.NOT_APPROVED)
-    run = store.ledger.latest(agreement.fingerprint)
-    sites = list(farewell.sites)
-    if run is None or run.sites != sites or run.rounds < farewell.rounds:
-        _note_gap(store, agreement, hospital.profile.name, sites, "")
+    agreement, name = hospital.approval(fingerprint).agreement, hospital.profile.name
+    end_mark, sites = hospital.end_mark_of(fingerprint), list(farewell.sites)
+    run = store.ledger.latest(fingerprint)
+    if farewell.rounds > (run.rounds if run and may_go_on(sites, name, agreement, run) else 0):
+        _note_gap(store, agreement, name, sites, "")
     try:
-        if not ((model := hospital.model) and farewell.describes(model)):
+        model = hospital.model_of(agreement)
+        # Once a run is over, no other model can take the place of its own.
+        is_whole = model and (end_mark.exists() or farewell.describes(model))
+        if agreement.gives_model and not is_whole:
             if len(frames) == 1:
                 raise Refusal(Code.MISSING_BUNDLE)
-            farewell.model_in(frames, agreement.study).save(hospital.results / "model")
-        store.forget(agreement.fingerprint)
+            folder = results_folder(hospital.folder, agreement) / "model"
+            farewell.model_in(frames, agreement.study).save(folder)
+        store.forget(fingerprint)
         save_ledger(hospital.store_folder, store.ledger)
-        write_durably(hospital.end_mark, b"")
+        if not end_mark.exists():
+            took_part = tuple(site for site in agreement.sites if site in farewell.contributors)
+            Ending(date=now(), sites=took_part).save(end_mark)
+        hospital.want(fingerprint, False)
     except OSError as error:
         raise _cannot_write(hospital.folder, error) from None
+    return agreement
 
 
 def _cannot_write(folder: Path, error: OSError) -> StoreError:
@@ -93,23 +126,27 @@ def _cannot_write(folder: Path, error: OSError) -> StoreError:
     )
 
 
-def conclude(hospital: HospitalFolder) -> None:
-    """`Gate.conclude` with no gate at hand. The data is read only if work is left."""
-    agreement, profile = hospital.agreement, hospital.profile
+def conclude(hospital: HospitalFolder, agreement: Agreement, site: Site | None = None) -> None:
+    """The site's own work after a run. Without `site`, the data is read only if work is left."""
 
     def open_site() -> Site:
+        profile = hospital.profile
         held = agreement.sites[profile.name].modalities
         cohort = read_local_cohort(agreement.study, profile.data, hospital.policy, held)
         return Site(profile.name, agreement.study, cohort)
 
-    job_of(agreement).conclude(agreement, hospital.results, open_site)
+    results = results_folder(hospital.folder, agreement)
+    job_of(agreement).conclude(agreement, results, lambda: site or open_site())
 
 
 def _note_gap(
     store: DiskStore, agreement: Agreement, site: str, sites: list[str], data: str
 ) -> None:
     """The coordinator's word can only raise what is spent, and only to what was approved."""
-    check_sites(sites, site, agreement, store.ledger.latest(agreement.fingerprint))
+    run = store.ledger.latest(agreement.fingerprint)
+    if run and may_go_on(sites, site, agreement, run):
+        sites = run.sites
+    check_sites(sites, site, agreement, run)
     store.ledger.charge_in_full(agreement, sites, data)
     subject = {"study": agreement.study.name, "agreement": agreement.fingerprint}
     store.record(lambda: {**subject, "event": "gap"})

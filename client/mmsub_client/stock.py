@@ -20,8 +20,8 @@ def _take_leave(context: Context, frames: Frames) -> None:
     """No process outlives its message here, so the farewell waits for the site's own report."""
     hospital = _hospital(context)
     with closing(DiskStore(hospital.store_folder)) as store:
-        finish(hospital, store, frames)
-    conclude(hospital)
+        agreement = finish(hospital, store, frames)
+    conclude(hospital, agreement)
 
 
 app = build_client_app(lambda context: SiteGate(_hospital(context)), on_farewell=_take_leave)

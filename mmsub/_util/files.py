@@ -6,8 +6,9 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISDIR
 from typing import TYPE_CHECKING, Any
 
 from mmsub._util.errors import MmsubError
@@ -90,6 +91,26 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 def _as_text(value: Any) -> Any:
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
+
+
+class Changes:
+    """Called, it says whether any of these files or folders has changed since the last call."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._paths = paths
+        self._seen: list[object] | None = None
+
+    def __call__(self) -> bool:
+        stamps: list[object] = []
+        for path in self._paths:
+            with suppress(FileNotFoundError):
+                found = path.stat()
+                stamps.append((path, found.st_ino, found.st_mtime_ns))
+                # A clock's tick can hide a second change to a folder.
+                if S_ISDIR(found.st_mode):
+                    stamps.append({(entry.name, entry.inode()) for entry in os.scandir(path)})
+        changed, self._seen = stamps != self._seen, stamps
+        return changed
 
 
 def check_format_version(found: object, supported: int, *, origin: object) -> None:

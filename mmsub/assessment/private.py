@@ -131,6 +131,9 @@ def assess_privately(
         counts = {name: total[name][row] / scale for name, scale in scales.items()}
         deviations = {name: training.deviation(noise) / scale for name, scale in scales.items()}
         patients = _patients(question.patients[row], counts["calls"].sum(), deviations["calls"])
+        if training.roster.left:
+            # The inventory may count a lost site's patients.
+            patients = max(counts["calls"].sum(), 1)
         sharpness.append(_sharpness(counts, deviations, patients, len(shares)))
         curves = [
             fit_curves(

@@ -32,6 +32,13 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a study key. Can be repeated."),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
+PageOption = Annotated[
+    int | None,
+    typer.Option(
+        "--page", metavar="PORT", min=1, max=65535, help="Serve a page and metrics on loopback."
+    ),
+]
 
 
 def _use_device(name: str | None) -> None:

@@ -8,16 +8,19 @@ from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.jobs.base import Plan
 
 
-def describe(agreement: Agreement, site: str, outlook: Sequence[str] = ()) -> str:
+def describe(
+    agreement: Agreement, site: str, outlook: Sequence[str] = (), machine: Sequence[str] = ()
+) -> str:
     """What leaves `site` under the agreement, what protects it, and who else takes part.
 
-    `outlook` is what the site expects from its own patients and ledger.
+    `outlook` is what the site expects from its own patients and ledger, and `machine` where it
+    would compute.
     """
     plan = Plan(agreement)
     sections = {
         "The study": [plan.job.purpose(agreement.study), *_reuse(agreement), *_prior(agreement)],
         "The sites": [_site(name, card, name == site) for name, card in agreement.sites.items()],
-        "The data that it uses here": _data(agreement, site),
+        "The data that it uses here": [*_data(agreement, site), *machine],
         "What leaves this site": _releases(plan, site),
         "What protects it": _protection(agreement, site),
         **({"What to expect": list(outlook)} if outlook else {}),
@@ -28,18 +31,33 @@ def describe(agreement: Agreement, site: str, outlook: Sequence[str] = ()) -> st
     return "\n".join([*lines, f"Fingerprint: {agreement.fingerprint}"])
 
 
+def describe_members(agreement: Agreement, site: str) -> str:
+    """What the hospitals compare with each other, once for each set of members."""
+    sites = (_site(name, card, name == site) for name, card in agreement.sites.items())
+    fingerprint = f"Members' fingerprint: {agreement.members_fingerprint}"
+    return "\n".join(["The members", *map(_bullet, sites), "", fingerprint])
+
+
 def key_digest(card: SiteCard) -> str:
     """Short enough for two hospitals to compare by telephone."""
     return hashlib.sha256(f"{card.mask_key} {card.node_key}".encode()).hexdigest()[:24]
 
 
+def printable(text: str) -> str:
+    """Another party wrote some of it, and a control character could redraw the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def _bullet(text: str) -> str:
-    # The coordinator wrote some of this, and a control character could redraw the terminal.
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    return textwrap.fill(shown, 96, initial_indent="  - ", subsequent_indent="    ")
+    return textwrap.fill(printable(text), 96, initial_indent="  - ", subsequent_indent="    ")
 
 
 def _reuse(agreement: Agreement) -> list[str]:
+    if agreement.model:
+        return [
+            f"The model (digest {agreement.model[:24]}) comes as numbers, whose sizes this site "
+            "checks against the study. What its own training revealed comes on top of this run."
+        ]
     return [
         f"It takes a finished {name} model as it is (digest {digest[:24]}). What that model's own "
         "training revealed comes on top of what this run does."
@@ -74,7 +92,7 @@ def _data(agreement: Agreement, site: str) -> list[str]:
             if pretrained := getattr(modality.model, "pretrained", None):
                 points.append(
                     f"The encoder {pretrained}, which this site downloads from the Hugging Face "
-                    "Hub unless its data file names a copy."
+                    "Hub as you approve, unless its data file names a copy."
                 )
     return points
 
@@ -96,10 +114,16 @@ def _releases(plan: Plan, site: str) -> list[str]:
     ]
     if card.shares_own_metrics and study.privacy.epsilon is None:
         points.append("The coordinator may see the model's accuracy at this site on its own.")
-    if card.may_be_left_behind:
+    if study.privacy.epsilon is not None:
+        points.append(
+            "If a site is lost, the others may answer one round again and go on, with more noise "
+            "and within the same epsilon. The coordinator can then subtract two totals, and see "
+            "the lost site's own sums under the noise of both. That site may be this one."
+        )
+    elif card.may_be_left_behind:
         points.append(
             "The others may go on without this site. The coordinator can then subtract two totals, "
-            "and see this site's own sums, with any noise that the two have."
+            "and see this site's own sums."
         )
     return points
 
@@ -110,7 +134,8 @@ def _protection(agreement: Agreement, site: str) -> list[str]:
     if privacy.masks:
         masks = (
             f"Masks: the coordinator sees patients' data only in totals over {fewest} or more "
-            "sites. Sites that side with the coordinator can take their own sums out of a total."
+            "sites. Sites that side with the coordinator can take their own sums out of a total, "
+            "and two totals can be subtracted if the run goes on without a site."
         )
     if privacy.masks and fewest < 3:
         masks += (
@@ -129,8 +154,9 @@ def _protection(agreement: Agreement, site: str) -> list[str]:
             "side. Up to that epsilon is taken from each patient's budget for good."
         )
         limits = (
-            "The noise does not hide how long this site takes to answer, or that its data changed "
-            "in mid-run. A patient whom two sites hold is revealed by both."
+            "The noise does not hide how long this site takes to answer, that its data changed in "
+            "mid-run, that its files fail their checks, or that none of its patients has budget "
+            "left. A patient whom two sites hold is revealed by both."
         )
         return [masks, noise, limits]
     floor = (

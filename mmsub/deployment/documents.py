@@ -23,6 +23,8 @@ from mmsub.study import Study
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 8 << 20
 DEFAULT_PORT = 9443
+# A job goes by this much of its fingerprint.
+ID_LENGTH = 12
 _HOST = "[a-z0-9._:-]+"
 
 
@@ -82,8 +84,6 @@ class Document(Settings):
     # The remedy for damage to a party's own record, which has a digest. What is handed over has
     # none: the agreement's fingerprint vouches for it.
     if_damaged: ClassVar[str] = ""
-    # Another release may give the same study another meaning, and so another fingerprint.
-    needs_same_release: ClassVar[bool] = False
 
     def save(self, path: Path) -> Path:
         values = {"kind": type(self).__name__, "mmsub": __version__, **self.model_dump(mode="json")}
@@ -102,12 +102,7 @@ class Document(Settings):
         )
         if values.pop("kind", None) != cls.__name__:
             raise MmsubError(f"{path} is not {cls.what}. Check that it is the right file.")
-        release = values.pop("mmsub", None)
-        if cls.needs_same_release and release != __version__:
-            raise MmsubError(
-                f"{path} was made by mmsub {release!r}, and this is {__version__}. Install the "
-                "same version everywhere."
-            )
+        values.pop("mmsub", None)
         return parse_settings(cls, values, origin=path)
 
 
@@ -139,7 +134,6 @@ class Proposal(Document):
     """From the coordinator, once it has the cards: what each hospital is asked to approve."""
 
     what = "an agreement from `mmsub server propose`"
-    needs_same_release = True
 
     agreement: Agreement
 
@@ -164,5 +158,5 @@ def check_distinct(sites: dict[str, SiteCard]) -> None:
 
 
 def results_folder(folder: Path, agreement: Agreement) -> Path:
-    """Each training has its own, so that none replaces an earlier model."""
-    return folder / "results" / agreement.fingerprint[:12]
+    """Each job has its own, so that none replaces an earlier model."""
+    return folder / "results" / agreement.fingerprint[:ID_LENGTH]

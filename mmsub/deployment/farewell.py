@@ -1,4 +1,4 @@
-"""The last message of a run. A site confirms it only with the model whole on its disk.
+"""The last message of a run. A site confirms it only with any model whole on its disk.
 
 It names the model's arrays by their digests. A site that lacks them is sent them, which reads no
 patient and so costs no privacy.
@@ -6,7 +6,7 @@ patient and so costs no privacy.
 
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from mmsub.federation.wire import Frames, unpack_bundles
 from mmsub.learning.training import FeatureSchema
@@ -15,27 +15,24 @@ from mmsub.trained.model_folder import FusedModel
 
 
 class Farewell(BaseModel):
-    """Each of `sites` answered `rounds` rounds, which can show a site that its ledger is old."""
+    """Each of `sites` answered `rounds` rounds, which can show a site that its ledger is old.
+
+    `contributors` are all who answered any. A job that gives no model has no `parts`.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
     agreement: str
     sites: tuple[str, ...]
     rounds: int
-    layouts: dict[str, FeatureSchema]
-    parts: dict[str, str]
-    card: str
+    contributors: tuple[str, ...]
+    layouts: dict[str, FeatureSchema] = Field(default_factory=dict)
+    parts: dict[str, str] = Field(default_factory=dict)
+    card: str = ""
 
-    @classmethod
-    def of(cls, agreement: str, sites: tuple[str, ...], rounds: int, model: FusedModel) -> Self:
-        return cls(
-            agreement=agreement,
-            sites=sites,
-            rounds=rounds,
-            layouts=dict(model.layouts),
-            parts=_digests(model),
-            card=model.card,
-        )
+    def naming(self, model: FusedModel) -> Self:
+        named = {"layouts": dict(model.layouts), "parts": _digests(model), "card": model.card}
+        return self.model_copy(update=named)
 
     def describes(self, model: FusedModel) -> bool:
         return self.parts == _digests(model) and self.layouts == model.layouts

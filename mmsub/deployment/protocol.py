@@ -8,7 +8,7 @@ frame in front, which is empty or holds its error code.
 
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 type Buffer = bytes | memoryview
 type Chunk = list[memoryview]
@@ -22,8 +22,18 @@ _MOST_FRAMES = 1 << 16
 _OBJECT_HEAD = b"ArrayChunk  %d\0"
 # How long the coordinator holds a node's request for work. Firewalls drop idle connections.
 HOLD_SECONDS = 15
+# How long a standing coordinator waits for a silent site, unless it is told otherwise.
+DEADLINE_SECONDS = 3600
+# On every request and response, so that a mismatch shows however the messages are cut up.
+PROTOCOL_HEADER = "mmsub-protocol"
 # The action of the last message of a run, which lets a node go.
 FAREWELL = "farewell"
+
+
+def protocol_in(headers: Mapping[str, str]) -> int:
+    """Release 0.1.0 named none."""
+    named = headers.get(PROTOCOL_HEADER, "")
+    return int(named) if named.isdecimal() and len(named) < 9 else 1
 
 
 def split(frames: Sequence[bytes]) -> list[Chunk]:
@@ -55,7 +65,7 @@ def object_body(content: bytes) -> memoryview:
 
 class _Stream:
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self._unread = deque(map(memoryview, buffers))
+        self._unread = deque(memoryview(buffer) for buffer in buffers)
 
     def take(self, size: int) -> Chunk:
         taken = []

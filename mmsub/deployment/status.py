@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import write_json
@@ -14,33 +15,44 @@ from mmsub._util.stored import read_stored_json
 from mmsub.settings import Settings
 
 FORMAT_VERSION = 1
+CONNECTED, AWAY = "connected", "away"
 
 _STATUS_FILE = "status.json"
 _LOCK_FILE = "run.lock"
 
 
 class Status(Settings):
-    """`awaited` are sites at a coordinator, and the coordinator at a site."""
+    """`awaited` and `links` name sites at a coordinator, and the coordinator at a site.
+
+    A site's `note` may name patients, so no page shows it.
+    """
 
     agreement: str = ""
     running: bool = False
     stage: str = "not started"
     round: int | None = None
     awaited: tuple[str, ...] = ()
+    links: dict[str, str] = Field(default_factory=dict)
     note: str = ""
     since: str = ""
 
     def __str__(self) -> str:
+        links = ", ".join(f"{party} ({state})" for party, state in self.links.items())
         lines = {
             "Agreement": self.agreement or "none yet",
             "Process": "running" if self.running else "not running",
             "Stage": self.stage,
             "Round": self.round,
             "Waiting for": ", ".join(self.awaited) if self.running else "",
+            "Links": links if self.running else "",
             "Since": self.since,
             "Note": self.note,
         }
         return "\n".join(f"{key}: {text}" for key, text in lines.items() if text not in ("", None))
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat(" ", "seconds")
 
 
 class StatusWriter:
@@ -53,14 +65,13 @@ class StatusWriter:
     def post(self, **changes: Any) -> None:
         if (status := self._posted | changes) != self._posted:
             self._posted = status
-            since = datetime.now().astimezone().isoformat(" ", "seconds")
             # A full disk is reported by the first write that matters.
             with suppress(OSError):
-                write_json(self._path, {"format_version": FORMAT_VERSION, **status, "since": since})
+                write_json(self._path, {"format_version": FORMAT_VERSION, **status, "since": now()})
 
 
 @contextmanager
-def running(folder: Path, agreement: str) -> Iterator[StatusWriter]:
+def running(folder: Path, agreement: str = "") -> Iterator[StatusWriter]:
     """Hold the folder until the block ends or the process dies."""
     try:
         # A `status` command holds it for an instant.

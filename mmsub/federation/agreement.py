@@ -1,7 +1,8 @@
 """What a hospital approves: a study, and the list of sites that train it."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+import json
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from mmsub.study import Study
 from mmsub.study.schema import MAX_MODALITIES, ModalityName
 
 MAX_SITES = 1000
-TRAIN = "train"
+SURVEY, TRAIN, VALIDATE = "survey", "train", "validate"
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -48,6 +49,7 @@ class Agreement(Settings):
         job: A module of `mmsub.jobs`.
         reused: The digest of each modality's finished model that the job takes as it is.
         prior: The digest of the public model that a training starts from.
+        model: The digest of the whole model that a validation scores.
     """
 
     study: Study
@@ -58,16 +60,45 @@ class Agreement(Settings):
         default_factory=dict, max_length=MAX_MODALITIES, exclude_if=lambda reused: not reused
     )
     prior: Digest | None = Field(default=None, exclude_if=lambda prior: prior is None)
+    model: Digest | None = Field(default=None, exclude_if=lambda model: model is None)
 
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
+    @property
+    def members_fingerprint(self) -> str:
+        """Of the sites' names and keys alone, so it is the same from one job to the next."""
+        members = sorted((name, card.mask_key, card.node_key) for name, card in self.sites.items())
+        return hashlib.sha256(json.dumps(members).encode()).hexdigest()
+
+    @property
+    def gives_model(self) -> bool:
+        return self.job == TRAIN
+
+    @property
+    def uses_models(self) -> bool:
+        return self.job != SURVEY
+
 
 class Roster:
-    """The sites of an agreement that take part in a run."""
+    """The sites of an agreement that take part in a run.
 
-    def __init__(self, agreement: Agreement, names: Collection[str] | None = None) -> None:
+    Args:
+        left: For each site that was lost in mid-run, the round from which the others went on.
+        extra_noise: The factor on the planned noise, which pays for the rounds asked again.
+    """
+
+    def __init__(
+        self,
+        agreement: Agreement,
+        names: Collection[str] | None = None,
+        *,
+        left: Mapping[str, int] | None = None,
+        extra_noise: float = 1,
+    ) -> None:
+        self.left = dict(left or {})
+        self.extra_noise = extra_noise
         self.cards = {
             name: agreement.sites[name]
             for name in sorted(agreement.sites if names is None else names)

@@ -22,6 +22,11 @@ class Code(IntEnum):
     OUT_OF_RANGE = 112
     MISSING_BUNDLE = 113
     BEHIND = 114
+    NEWER = 115
+
+    @classmethod
+    def for_protocols(cls, *, site: int, coordinator: int) -> Code | None:
+        return None if site == coordinator else cls.VERSION if site < coordinator else cls.NEWER
 
     @property
     def text(self) -> str:
@@ -30,7 +35,8 @@ class Code(IntEnum):
 
 _TEXTS = {
     Code.FAILED: "It could not compute its answer. Its own log has the cause.",
-    Code.VERSION: "It runs another version of mmsub. Install the same version everywhere.",
+    Code.VERSION: "The site speaks an older protocol than the coordinator, and must upgrade mmsub.",
+    Code.NEWER: "The coordinator speaks an older protocol than the site, and must upgrade mmsub.",
     Code.NOT_APPROVED: "It has not approved this study and list of sites. Ask it to approve them.",
     Code.POLICY: "The study breaks its policy. Its own log names the rule.",
     Code.SITES: "Its approval does not allow this set of sites. Wait for the missing ones.",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from mmsub._version import __version__
+from mmsub._version import PROTOCOL
 from mmsub.federation.agreement import Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Question
@@ -21,6 +21,7 @@ type Frames = list[bytes]
 
 MAX_HEADER_BYTES = 16 << 20
 MAX_QUESTIONS = 256
+MOST_EXTRA_NOISE = 2
 
 
 class Asked(BaseModel):
@@ -43,9 +44,10 @@ class Header(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    version: str
+    version: int
     agreement: str
     sites: list[str]
+    extra_noise: float = Field(default=1, ge=1, le=MOST_EXTRA_NOISE)
     number: int = Field(default=0, ge=0)
     stage: str = Field(default="", pattern=r"^[a-z ]{0,40}$")
     questions: list[Asked] = Field(default_factory=list, max_length=MAX_QUESTIONS)
@@ -82,9 +84,10 @@ class Round:
             for name in self.participants[-1]:
                 self.bundles[name].update(bundles)
         header = Header(
-            version=__version__,
+            version=PROTOCOL,
             agreement=agreement,
             sites=list(roster.cards),
+            extra_noise=roster.extra_noise,
             number=number,
             stage=stage,
             questions=asked,

@@ -95,8 +95,11 @@ class Plan:
         privacy = self.agreement.study.privacy
         if privacy.epsilon is None:
             return None
-        sampled = any(release.rate < 1 for release in self.releases.values())
-        return Charge.in_full(privacy.epsilon, privacy.delta, sampled=sampled)
+        return Charge.in_full(privacy.epsilon, privacy.delta, sampled=self.is_sampled)
+
+    @property
+    def is_sampled(self) -> bool:
+        return any(release.rate < 1 for release in self.releases.values())
 
     @cached_property
     def noise(self) -> dict[str, Noise]:

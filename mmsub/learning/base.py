@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -83,6 +84,9 @@ class Model(ModelSettings):
     def own_pull(self, held_out: ArrayBundle, inputs: Inputs, labels: Integers) -> Floats | float:
         """What each patient's own label added to those logits, where nobody could be held out."""
         return 0
+
+    def fetch_weights(self, modality: str, folder: Path | None, study: Study) -> None:
+        """Download any pretrained weights that it starts from, unless `folder` holds them."""
 
     def check_private_size(self, modality: str, study: Study, width: int) -> None:
         """Raise if it is too large for differential privacy on `width` features: 0 if unknown."""

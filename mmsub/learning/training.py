@@ -249,10 +249,7 @@ class Training:
         return round(self.inventory.patients(modality) * share)
 
     def deviation(self, noise: Noise, modalities: tuple[str, ...] = ()) -> float:
-        """The noise in a total of sensitivity one. The sites that do not collude add all of it."""
-        sites, privacy = len(self.roster.holders(modalities)), self.study.privacy
-        honest = max(sites - privacy.colluding_sites, 1) if privacy.masks else 1
-        return noise.multiplier * math.sqrt(sites / honest)
+        return total_deviation(self.study, self.roster, noise, modalities)
 
     def own_combinations(self) -> list[int]:
         """Those that get totals of their own: single modalities first, then the commonest."""
@@ -272,6 +269,15 @@ class Training:
         others = self.inventory.held_out_with(0) - patients
         has_only_these = patients == self.inventory.held_out_combinations[combination]
         return not (has_only_these and 0 < others < floor)
+
+
+def total_deviation(
+    study: Study, roster: Roster, noise: Noise, modalities: tuple[str, ...] = ()
+) -> float:
+    """The noise in a total of sensitivity one. The sites that do not collude add all of it."""
+    sites, privacy = len(roster.holders(modalities)), study.privacy
+    honest = max(sites - privacy.colluding_sites, 1) if privacy.masks else 1
+    return roster.extra_noise * noise.multiplier * math.sqrt(sites / honest)
 
 
 def start_training(

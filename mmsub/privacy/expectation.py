@@ -4,11 +4,15 @@ import math
 
 import numpy as np
 
+from mmsub.federation.agreement import SURVEY, TRAIN, VALIDATE
 from mmsub.privacy.accounting import gaussian_mu
 from mmsub.privacy.budget import Charge, Spent
+from mmsub.privacy.policy import Policy
 from mmsub.study.schema import Privacy
 
-DEFAULT_EPSILON = 8
+DEFAULT_BUDGET = Policy.model_fields["epsilon_budget"].default
+# One job of each kind fits the default budget, since runs add up by their squared mu.
+DEFAULT_EPSILON = {SURVEY: 1.0, TRAIN: 7.2, VALIDATE: 2.4}
 # The macro-AUC that the noise cost on TCGA-BRCA, by patients times mu. See docs/figures.md.
 _SIGNALS, _COSTS = (55, 145, 340, 620, 1450), (0.16, 0.065, 0.025, 0.015, 0.008)
 # Of a report's accuracy: the variance that a patient adds, and the noise's at a mu of one.
@@ -19,7 +23,9 @@ _USUAL_SIZES = (100, 250, 1000)
 def expectation(privacy: Privacy, *, patients: int, sites: int) -> str:
     """With `patients` in all. It holds for the default linear models."""
     honest = max(sites - privacy.colluding_sites, 1) if privacy.masks else 1
-    mu = gaussian_mu(privacy.epsilon or DEFAULT_EPSILON, privacy.delta) * math.sqrt(honest / sites)
+    mu = gaussian_mu(privacy.epsilon or DEFAULT_EPSILON[TRAIN], privacy.delta) * math.sqrt(
+        honest / sites
+    )
     signal = max(patients, 1) * mu
     if signal < _SIGNALS[0]:
         return (
@@ -36,7 +42,7 @@ def expectation(privacy: Privacy, *, patients: int, sites: int) -> str:
 
 def caveat(privacy: Privacy, *, sites: int) -> str:
     return (
-        f"That is for epsilon {privacy.epsilon or DEFAULT_EPSILON:g}, {sites} "
+        f"That is for epsilon {privacy.epsilon or DEFAULT_EPSILON[TRAIN]:g}, {sites} "
         f"site{'s' * (sites != 1)} and linear models, as measured on TCGA-BRCA. Networks lose "
         "more, a prior loses less, and another task may differ."
     )
@@ -44,11 +50,13 @@ def caveat(privacy: Privacy, *, sites: int) -> str:
 
 def what_is_left(privacy: Privacy, *, sampled: bool) -> str:
     """For whoever does not know the sites' policies and ledgers."""
-    charge = Charge.in_full(privacy.epsilon or DEFAULT_EPSILON, privacy.delta, sampled=sampled)
-    start = f"Of a fresh default budget of {DEFAULT_EPSILON}, it"
-    if charge.epsilon > DEFAULT_EPSILON:
+    charge = Charge.in_full(
+        privacy.epsilon or DEFAULT_EPSILON[TRAIN], privacy.delta, sampled=sampled
+    )
+    start = f"Of a fresh default budget of {DEFAULT_BUDGET}, it"
+    if charge.epsilon > DEFAULT_BUDGET:
         return f"{start} needs more than all. Each site would have to raise epsilon_budget."
-    if left := Spent().plus(charge).left(DEFAULT_EPSILON, privacy.delta):
+    if left := Spent().plus(charge).left(DEFAULT_BUDGET, privacy.delta):
         return f"{start} leaves room for one more study of epsilon {left:g} on the same patients."
     return f"{start} leaves nothing for the same patients. New ones have a budget of their own."
 

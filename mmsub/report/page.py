@@ -22,7 +22,11 @@ type Shared = Literal["nothing", "accuracy", "sums"]
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    write_text(path, _environment().get_template(f"{template}.html").render(values))
+    write_text(path, render(template, **values))
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(f"{template}.html").render(values)
 
 
 def file_names(names: Iterable[str], *, otherwise: str) -> list[str]:

@@ -21,6 +21,13 @@ def summary(found: Mapping[str, Any], counts: Mapping[str, int] | None = None) -
     return [sentence for sentence in sentences if sentence]
 
 
+def headline(found: Mapping[str, Any], *, in_sample: bool = False) -> str:
+    """For a list of results."""
+    low, high = map(percent, found["intervals"]["accuracy"])
+    where = ", on its training patients" if in_sample else ""
+    return f"Accuracy {percent(found['accuracy'])} ({low} to {high}){where}."
+
+
 def never_called(found: Mapping[str, Any]) -> list[str]:
     """Noisy counts cannot show it."""
     if is_noisy(found):

@@ -1,6 +1,5 @@
 """The report of a validation, and its figures as SVG and CSV files."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -52,7 +51,7 @@ def write_validation_report(
         out / "report.html",
         "validation",
         study=model.study,
-        digest=_digest(model),
+        digest=model.digest,
         metrics=metrics,
         fused=fused,
         **described,
@@ -88,12 +87,6 @@ def write_validation_report(
         for name, content in rows.items():
             if content:
                 write_csv(folder / f"{name}.csv", pd.DataFrame(content))
-
-
-def _digest(model: FusedModel) -> str:
-    """Tells models of one study apart. It changes with any array."""
-    digests = sorted((name, bundle.digest) for name, bundle in model.parts.items())
-    return hashlib.sha256(repr(digests).encode()).hexdigest()
 
 
 def _plain(table: Table) -> list[dict[str, Any]]:

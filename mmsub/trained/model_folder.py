@@ -1,5 +1,6 @@
 """A trained model, and the folder of safetensors and JSON that holds it."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -90,6 +91,12 @@ class FusedModel:
             "calibration": self.calibration.bundle(),
             "fusion": self.fusion,
         }
+
+    @property
+    def digest(self) -> str:
+        """Tells models of one study apart. It changes with any array."""
+        digests = sorted((name, bundle.digest) for name, bundle in self.parts.items())
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
 
     @classmethod
     def from_parts(

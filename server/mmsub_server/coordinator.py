@@ -1,8 +1,7 @@
-"""What a coordinator does: enrol hospitals, propose an agreement, and run it."""
+"""What a coordinator does: enrol hospitals, propose jobs, and run them."""
 
-import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,17 +10,21 @@ from mmsub._util.progress import log
 from mmsub.deployment.documents import (
     Card,
     Invitation,
-    Proposal,
     check_distinct,
     split_address,
 )
-from mmsub.deployment.status import Status, is_running, read_status
-from mmsub.federation.agreement import TRAIN, Agreement, Roster, SiteCard
-from mmsub.privacy.expectation import DEFAULT_EPSILON, caveat, for_usual_sizes, what_is_left
+from mmsub.deployment.overview import Overview, find
+from mmsub.deployment.protocol import DEADLINE_SECONDS
+from mmsub.deployment.status import Status, is_running, read_status, running
+from mmsub.federation.agreement import TRAIN, Agreement, SiteCard
+from mmsub.jobs.base import Plan
+from mmsub.privacy.expectation import caveat, for_usual_sizes, what_is_left
 from mmsub.settings import parse_settings, unknown_name
-from mmsub.study import Study, StudyLike, load_study
+from mmsub.study import StudyLike
 from mmsub_server.certificates import check_certificate, make_certificate
-from mmsub_server.folder import CoordinatorFolder, Register
+from mmsub_server.folder import CoordinatorFolder, Entry, Register, check_names
+from mmsub_server.overview import overview_of
+from mmsub_server.proposing import deployed_study, propose
 
 
 class Coordinator(CoordinatorFolder):
@@ -59,7 +62,7 @@ class Coordinator(CoordinatorFolder):
         values = {
             "address": address,
             "authority": authority and Path(authority).read_text("ascii", "ignore"),
-            "study": _deployed_study(self.invitation.study if study is None else study, overrides),
+            "study": deployed_study(self.invitation.study if study is None else study, overrides),
         }
         invitation = parse_settings(Invitation, values, origin="mmsub server init")
         if certificate and key:
@@ -78,7 +81,11 @@ class Coordinator(CoordinatorFolder):
 
     def add(self, *cards: Path | str) -> dict[str, SiteCard]:
         """Enrol hospitals. A new card with the same name and keys replaces the old one."""
-        register, added = self.register, {}
+        with self.editing_register() as register:
+            return self._add(register, cards)
+
+    def _add(self, register: Register, cards: Iterable[Path | str]) -> dict[str, SiteCard]:
+        added = {}
         sites = dict(register.sites)
         for card in map(Card.load, cards):
             if card.site.node_key in register.revoked:
@@ -105,81 +112,59 @@ class Coordinator(CoordinatorFolder):
 
     def remove(self, name: str) -> None:
         """Take a hospital off the list, until its card is added again. A run with it stops."""
-        self._register_without(name).save(self.register_file)
+        with self.editing_register() as register:
+            _without(register, name).save(self.register_file)
 
     def revoke(self, name: str) -> None:
         """Remove a hospital, and refuse its key for good."""
-        register = self._register_without(name)
-        revoked = (*register.revoked, self.register.sites[name].node_key)
-        register.model_copy(update={"revoked": revoked}).save(self.register_file)
-
-    def _register_without(self, name: str) -> Register:
-        register = self.register
-        if not register.sites:
-            raise MmsubError("No site is enrolled. Check --folder.")
-        if name not in register.sites:
-            raise MmsubError(unknown_name("site", name, list(register.sites)))
-        sites = {other: card for other, card in register.sites.items() if other != name}
-        return register.model_copy(update={"sites": sites})
+        with self.editing_register() as register:
+            others = _without(register, name)
+            revoked = (*register.revoked, register.sites[name].node_key)
+            others.model_copy(update={"revoked": revoked}).save(self.register_file)
 
     def propose(
         self,
         study: StudyLike | None = None,
         *,
+        job: str = TRAIN,
         overrides: Mapping[str, Any] | None = None,
         again: bool = False,
         start_from: Path | str | None = None,
         prior: Path | str | None = None,
+        model: Path | str | None = None,
     ) -> Agreement:
-        """Write the agreement between the enrolled sites, for each of them to approve.
+        """Offer the enrolled sites a job: `survey`, `train`, or `validate` with a `model`.
 
-        If neither the study nor the sites have changed it stays as it is, unless `again` asks for
-        another training of the last agreement's study. With `start_from`, the sites approve
-        reusing that run's models for the modalities that are unchanged. `prior` is a public
-        model to start from, of which the folder keeps a copy.
+        If neither the terms nor the sites have changed, the last proposal stays as it is, unless
+        `again` asks for another like it. With `start_from`, the sites approve reusing that run's
+        models for the modalities that are unchanged. `prior` is a public model to start from. The
+        folder keeps a copy of a `prior` and of a `model`.
         """
-        from mmsub.jobs.train import Train
-        from mmsub.jobs.train.checks import held_modalities
-        from mmsub.jobs.train.prior import as_prior
-        from mmsub.jobs.train.stages import reused_digests
-        from mmsub.trained.model_folder import load_model
-        from mmsub.trained.run_state import load_earlier
+        inputs = {"start_from": start_from, "prior": prior, "model": model}
+        return propose(self, study, job=job, overrides=overrides or {}, again=again, **inputs)
 
-        sites, invitation = self.register.sites, self.invitation
-        if not sites:
-            raise MmsubError("No site is enrolled. Run `mmsub server add` on their cards.")
-        current = None
-        # There may be none yet, or only one from another version of mmsub.
-        with suppress(MmsubError):
-            current = self.agreement
-        last = current.study if current and again else invitation.study
-        chosen = _deployed_study(last if study is None else study, overrides)
-        reused = reused_digests(load_earlier(Path(start_from), chosen) if start_from else None)
-        values = {"study": chosen, "sites": sites, "nonce": secrets.token_hex(16), "reused": reused}
-        if prior is None and again and current and current.prior:
-            prior = self.prior_folder(current.prior)
-        if prior is not None:
-            public = load_model(prior)
-            values["prior"] = digest = as_prior(public, chosen).digest
-            public.save(self.prior_folder(digest))
-        agreement = parse_settings(Agreement, values, origin="The agreement")
-        held = held_modalities(chosen, Roster(agreement))
-        if chosen.privacy.epsilon is not None:
-            Train().releases(chosen, held)
-        terms = agreement.model_dump(exclude={"nonce"})
-        if current and not again and current.model_dump(exclude={"nonce"}) == terms:
-            return current
-        if is_running(self.folder):
-            raise MmsubError("The last agreement is still running. Stop `mmsub server run` first.")
-        invitation.model_copy(update={"study": chosen}).save(self.invitation_file)
-        Proposal(agreement=agreement).save(self.agreement_file)
-        return agreement
+    def withdraw(self, job: str) -> None:
+        """Take back the proposal with this ID. If it is running, it stops."""
+        self._change(self._open_entry(job), withdrawn=True)
+
+    def resume(self, job: str, *, without: Collection[str] = ()) -> None:
+        """Have `serve` try a job again, or go on `without` some sites, and with all the others."""
+        entry = self._open_entry(job)
+        check_names("--without", without, entry.agreement.sites)
+        self._change(entry, without=tuple(without), resumed=time.time())
+
+    def _open_entry(self, start: str) -> Entry:
+        entry = find(start, self.entries(), listed_by="mmsub server proposals")
+        if entry.withdrawn or self.milestones(entry.agreement.fingerprint).written:
+            raise MmsubError("That job is over. `mmsub server propose --again` offers another.")
+        return entry
+
+    def _change(self, entry: Entry, **changes: Any) -> None:
+        entry.model_copy(update=changes).save(self.entry_file(entry.agreement.fingerprint))
 
     @staticmethod
     def outlook(agreement: Agreement) -> list[str]:
         """What to expect of a private job, and what it leaves of the budget."""
-        from mmsub.jobs.base import Plan
-
         privacy, sites = agreement.study.privacy, len(agreement.sites)
         if not (charge := Plan(agreement).charge):
             return []
@@ -189,25 +174,53 @@ class Coordinator(CoordinatorFolder):
         return [*for_usual_sizes(privacy, sites=sites), caveat(privacy, sites=sites), left]
 
     def run(self, out: Path | str | None = None, **options: Any) -> Path:
-        """Train, or resume, and return the results' folder. See `launcher.launch`."""
+        """Run the last proposal, and return its results' folder. See `launcher.launch`."""
         from mmsub_server.launcher import launch
 
         return launch(self, out, **options)
 
+    def serve(
+        self,
+        *,
+        listen: str | None = None,
+        deadline: float = DEADLINE_SECONDS,
+        page: int | None = None,
+    ) -> None:
+        """Offer each proposal, and run it once its sites have approved, for good.
+
+        Args:
+            deadline: The seconds for which a site may be silent, before a job goes on without it.
+            page: A port on loopback, for the page and the metrics.
+        """
+        from mmsub.deployment.page import serving_page
+        from mmsub_server.launcher import open_link
+        from mmsub_server.service import Service
+
+        sites = self.register.sites
+        with (
+            running(self.folder) as board,
+            serving_page(page, self.overview),
+            open_link(self, sites, listen) as link,
+        ):
+            log.info("Serving %d sites at %s.", len(sites), self.invitation.address)
+            Service(self, link, board, deadline).run()
+
     def status(self) -> Status:
         sites = ", ".join(self.register.sites) or "none"
-        if not self.agreement_file.exists():
-            return Status(note=f"Enrolled sites: {sites}.")
-        return read_status(self.folder, self.agreement.fingerprint)
+        if self.agreement_file.exists():
+            return read_status(self.folder, self.agreement.fingerprint)
+        note = f"Enrolled sites: {sites}."
+        return read_status(self.folder, "") if is_running(self.folder) else Status(note=note)
+
+    def overview(self) -> Overview:
+        """The status, with every job."""
+        return overview_of(self, self.status())
 
 
-def _deployed_study(study: StudyLike, overrides: Mapping[str, Any] | None) -> Study:
-    """Sites require differential privacy by default, so only a stated `null` goes without."""
-    loaded = load_study(study, overrides)
-    # Overriding a `Study` states all of its keys, so ask the original.
-    original = study if isinstance(study, Study) else loaded
-    if "epsilon" in original.privacy.model_fields_set or "privacy.epsilon" in (overrides or {}):
-        return loaded
-    if loaded.privacy.epsilon is None:
-        log.info("The study states no privacy.epsilon, so it starts at %d.", DEFAULT_EPSILON)
-    return load_study(loaded, {"privacy.epsilon": loaded.privacy.epsilon or DEFAULT_EPSILON})
+def _without(register: Register, name: str) -> Register:
+    if not register.sites:
+        raise MmsubError("No site is enrolled. Check --folder.")
+    if name not in register.sites:
+        raise MmsubError(unknown_name("site", name, list(register.sites)))
+    sites = {other: card for other, card in register.sites.items() if other != name}
+    return register.model_copy(update={"sites": sites})

@@ -13,10 +13,11 @@ from threadpoolctl import threadpool_limits
 from mmsub._util.arrays import Arrays
 from mmsub._util.errors import MmsubError
 from mmsub.federation import fixed_point
-from mmsub.federation.agreement import Agreement, Roster
+from mmsub.federation.agreement import Agreement
 from mmsub.federation.question import Question, Steps, read_total
 from mmsub.federation.refusal import Code
 from mmsub.federation.wire import Frames, ReplyHeader, Round
+from mmsub_server.departures import Attendance, Departure, Journal
 
 # An error code for a reply that the SuperLink would not take. Flower's are lower, and ours higher.
 OVERSIZED = 99
@@ -93,6 +94,8 @@ class Federation:
         sites: Those of the agreement's sites that take part. By default, all.
         nodes: Each site's node, where the grid knows them by their keys. Without, a node is the
             site that it says it is.
+        departures: Sites that were lost in mid-run. They are not called, or asked again.
+        journal: Keeps each round's totals, and gives those that a lost site had a part in.
         on_round: Called with the stage after each round trip.
         on_wait: Called often while replies are awaited. It may raise to stop the run.
     """
@@ -104,11 +107,15 @@ class Federation:
         *,
         sites: Collection[str] | None = None,
         nodes: Mapping[str, int] | None = None,
+        departures: Sequence[Departure] = (),
+        journal: Journal | None = None,
         on_round: Callable[[str], None] = lambda stage: None,
         on_wait: OnWait = lambda stage, number, awaited: None,
     ) -> None:
         self.agreement = agreement
-        self.roster = Roster(agreement, sites)
+        self._attendance = Attendance(agreement, sites, departures)
+        self._journal = journal
+        self.roster = self._attendance.roster
         self.round_trips = 0
         self.rounds = 0
         self.bytes_sent: Counter[str] = Counter()
@@ -122,10 +129,12 @@ class Federation:
 
     def call_roll(self) -> None:
         """Learn which node is which site. Nothing is asked until all are there."""
-        roll = Round([], agreement=self.agreement.fingerprint, roster=self.roster)
+        roster = self._attendance.remaining
+        roll = Round([], agreement=self.agreement.fingerprint, roster=roster)
         content, exchange = content_of([roll.header]), Exchange(self._grid)
-        called: set[int] = set()
-        missing = set(self.roster.cards)
+        # A standing link also has sites that take no part.
+        called = set(self._grid.get_node_ids()) - self._site_of.keys() if self._site_of else set()
+        missing = set(roster.cards)
         while missing:
             newcomers = [node for node in self._grid.get_node_ids() if node not in called]
             called.update(newcomers)
@@ -150,6 +159,8 @@ class Federation:
 
     def _totals(self, stage: str, questions: Sequence[Question]) -> list[Arrays]:
         study = self.agreement.study
+        self._attendance.begin(self.rounds, questions)
+        self.roster = self._attendance.roster
         round_ = Round(
             questions,
             agreement=self.agreement.fingerprint,
@@ -162,14 +173,10 @@ class Federation:
             np.zeros(fixed_point.word_count(q.size(study), halved=q.halved()), np.uint64)
             for q in questions
         ]
-        due: dict[str, list[fixed_point.Words]] = {site: [] for site in self.roster.cards}
-        for total, sites in zip(sums, round_.participants, strict=True):
-            for site in sites:
-                due[site].append(total)
-        sizes = {site: [total.nbytes for total in totals] for site, totals in due.items()}
-        for site, answers in self._replies(stage, round_, sizes):
-            for total, answer in zip(due[site], answers, strict=True):
-                total += np.frombuffer(answer, np.uint64)
+        if self._journal and self.roster.cards.keys() != self._attendance.remaining.cards.keys():
+            self._journal.read_into(self.rounds, round_.digest, sums)
+        else:
+            self._add_answers(stage, round_, sums)
         self.rounds += 1
         self.round_trips += 1
         self._on_round(stage)
@@ -182,6 +189,18 @@ class Federation:
             raise MmsubError(
                 f"The sites' answers do not add up: one is damaged or wrongly masked. {_NOT_USED}"
             ) from None
+
+    def _add_answers(self, stage: str, round_: Round, sums: list[fixed_point.Words]) -> None:
+        due: dict[str, list[fixed_point.Words]] = {site: [] for site in self.roster.cards}
+        for total, sites in zip(sums, round_.participants, strict=True):
+            for site in sites:
+                due[site].append(total)
+        sizes = {site: [total.nbytes for total in totals] for site, totals in due.items()}
+        for site, answers in self._replies(stage, round_, sizes):
+            for total, answer in zip(due[site], answers, strict=True):
+                total += np.frombuffer(answer, np.uint64)
+        if self._journal:
+            self._journal.write(self.rounds, round_.digest, sums)
 
     def _replies(
         self, stage: str, round_: Round, sizes: Mapping[str, list[int]]

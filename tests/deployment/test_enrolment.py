@@ -34,7 +34,7 @@ def coordinator(tmp_path, study):
 @pytest.mark.parametrize("as_object", [False, True])
 @pytest.mark.parametrize(
     ("overrides", "epsilon"),
-    [(None, 8), ({"seed": 3}, 8), (EXACT, None), ({"privacy.epsilon": 3}, 3)],
+    [(None, 7.2), ({"seed": 3}, 7.2), (EXACT, None), ({"privacy.epsilon": 3}, 3)],
 )
 def test_only_a_stated_null_gives_up_privacy(tmp_path, study, as_object, overrides, epsilon):
     given = load_study(study) if as_object else study
@@ -90,10 +90,9 @@ def test_an_altered_card_is_not_approved(consortium, change):
         hospital.approve(hospital.review(file), Proposal.load(file).agreement.fingerprint)
 
 
-def test_another_version_is_not_approved(consortium):
-    edit(consortium.coordinator.agreement_file, lambda content: content.update(mmsub="0.0.0"))
-    with pytest.raises(MmsubError, match="same version"):
-        consortium.hospitals["A"].review(consortium.coordinator.agreement_file)
+def test_an_agreement_of_another_release_opens(consortium):
+    edit(consortium.coordinator.agreement_file, lambda content: content.update(mmsub="0.1.0"))
+    assert consortium.hospitals["A"].review(consortium.coordinator.agreement_file).objections == []
 
 
 def test_the_coordinators_text_cannot_redraw_the_terminal(consortium):

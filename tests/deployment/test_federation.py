@@ -17,6 +17,7 @@ from benchmarks._consortium import (
     split_data,
 )
 from mmsub._util.errors import MmsubError
+from mmsub._version import PROTOCOL
 from mmsub.federation.refusal import Code
 from mmsub.learning.training import FeatureSchema, take_inventory
 from mmsub_client.client_app import build_client_app
@@ -130,10 +131,12 @@ def test_a_changed_study_is_refused(consortium, gates):
         Federation(LocalGrid(apps_of(gates)), changed).call_roll()
 
 
-def test_another_version_is_refused(gates, monkeypatch):
-    monkeypatch.setattr("mmsub.federation.wire.__version__", "0.0.0")
-    with pytest.raises(MmsubError, match="Install the same version"):
+@pytest.mark.parametrize(("step", "older"), [(1, "The site"), (-1, "The coordinator")])
+def test_another_protocol_names_who_must_upgrade(gates, monkeypatch, step, older):
+    monkeypatch.setattr("mmsub.federation.wire.PROTOCOL", PROTOCOL + step)
+    with pytest.raises(MmsubError, match=f"{older} speaks an older protocol.*must upgrade"):
         count(LocalGrid(apps_of(gates)), gates)
+    assert not any(gate.store.ledger.runs for gate in gates.values())
 
 
 def run_until_a_falls_silent(consortium, rounds, **options):

@@ -80,19 +80,14 @@ def test_the_commands_with_every_default_train_privately(tmp_path, synthetic_fil
         approve = ["client", "approve", "coordinator/agreement.json", "--folder", name]
         with pytest.raises(MmsubError, match="Nothing is approved"):
             mmsub(*approve)
-        assert "epsilon 8" in " ".join(mmsub(*approve, "--fingerprint", fingerprint).split())
+        assert "epsilon 7.2" in " ".join(mmsub(*approve, "--fingerprint", fingerprint).split())
 
     hospitals = {name: Hospital(name) for name in sites}
     with Processes(tmp_path, Coordinator("coordinator"), hospitals, address) as processes:
         processes.start_all()
-        # Its noise is drawn once: after a restart it can only replay.
-        wait_until(lambda: (hospitals["B"].status().round or 0) >= 3)
-        for party in ("B", COORDINATOR):
-            processes.kill(party)
-            processes.start(party)
         assert all_have(processes, model := processes.finish(), model)
     for hospital in hospitals.values():
-        assert 7.5 < read_ledger(hospital.store_folder).epsilon <= 8
+        assert 7.1 < read_ledger(hospital.store_folder).epsilon <= 7.2
     Coordinator("coordinator").propose(again=True)
     assert "epsilon_budget" in hospitals["A"].review("coordinator/agreement.json").objections[0]
 
@@ -101,7 +96,7 @@ def test_a_private_run_survives_each_kind_of_fault():
     # In a process of its own, because it forks.
     command = [sys.executable, "-m", "benchmarks", "crashes", "--faults", "10"]
     found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    assert (found["epsilon"], found["ratio"]) == (8, 1)
+    assert (found["epsilon"], found["ratio"]) == (7.2, 1)
     assert set(found["faults"].values()) == {2}
 
 

@@ -15,6 +15,7 @@ from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 from benchmarks._consortium import Consortium, free_port, wait_until
 from benchmarks._relay import Relay
 from mmsub._util.errors import MmsubError
+from mmsub._version import PROTOCOL
 from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES, as_object, join, split
 from mmsub_client.connection import Unreachable, WrongCertificate, connect
 from mmsub_server import federation
@@ -192,6 +193,13 @@ def test_the_doctor_names_what_is_wrong(parties, grid, monkeypatch):
     ahead = datetime.now(UTC) + timedelta(minutes=10)
     monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: ahead)
     assert "set-ntp" in outcomes(hospital)["clock"].text
+
+
+@pytest.mark.parametrize(("step", "older"), [(-1, "The site"), (1, "The coordinator")])
+def test_both_ends_learn_which_must_upgrade(parties, grid, monkeypatch, step, older):
+    monkeypatch.setattr("mmsub_client.connection.PROTOCOL", PROTOCOL + step)
+    assert outcomes(parties.hospitals["B"])["protocol"].text.startswith(older)
+    wait_until(lambda: grid.next_reply(0.01) or grid.links["B"].startswith(older))
 
 
 def test_a_port_in_use_is_named(parties, grid):

@@ -1,6 +1,7 @@
 import json
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,7 +13,11 @@ from sklearn.linear_model import LogisticRegression
 
 import mmsub
 from mmsub.data.loading import read_cohort
+from mmsub.federation.bundle import ArrayBundle
+from mmsub.federation.refusal import Refusal
+from mmsub.federation.runner import SingleSite
 from mmsub.federation.site import Site
+from mmsub.federation.terms import Terms
 from mmsub.jobs.validate import Validate
 from mmsub.jobs.validate.questions import ModelQuestion, PrivateValidation
 from mmsub_simulation import evaluate, simulate
@@ -227,3 +232,37 @@ def test_the_job_runs_through_the_gates_of_several_hospitals(shifted, model, eps
     else:
         slope = pytest.approx(local.metrics["calibration"]["a"]["slope"], abs=0.01)
         assert totals.calibration["a"]["slope"] == slope
+
+
+@pytest.mark.parametrize("part", ["modalities", "references", "fusion", "calibration", "another"])
+def test_a_site_runs_only_the_approved_model_and_only_at_its_studys_sizes(shifted, model, part):
+    study = mmsub.load_study(model.study, {"privacy.epsilon": 4})
+    # As they arrive, with lists for tuples.
+    parts = {n: ArrayBundle(p.arrays, json.loads(p.label)["meta"]) for n, p in model.parts.items()}
+    name = next((name for name in parts if name.startswith(part)), "fusion")
+    key = {"references": "mean", "calibration": "thresholds"}.get(part, "weights")
+    array = parts[name][key] * 2 if part == "another" else np.repeat(parts[name][key], 99, axis=0)
+    parts[name] = ArrayBundle({**parts[name].arrays, key: array}, parts[name].meta)
+    sent = type(model).from_parts(study, model.layouts, parts, "")
+    site = Site("a", study, read_cohort(study, shifted[0], for_training=True))
+    approved = model if part == "another" else sent
+    reused = {name: bundle.digest for name, bundle in approved.modalities.items()}
+    terms = {"job": "validate", "reused": reused, "model": approved.digest}
+    agreement = SingleSite(site).agreement.model_copy(update=terms)
+    with pytest.raises(Refusal, match="this model" if part == "another" else f"array {key}"):
+        PrivateValidation(**ModelQuestion.fields_for(sent), patients=1).check(
+            Terms(agreement, site)
+        )
+
+
+@pytest.mark.parametrize("name", ["linear", "private_linear", "mlp", "private_mlp", "max_model"])
+def test_the_sizes_of_the_last_releases_models_pass(name):
+    files = Path(__file__).parents[1] / "released" / "files"
+    model = mmsub.load_model(files / "models" / name)
+    cohort = read_cohort(model.study, files / "patients" / f"{name}.yaml", for_training=False)
+    site = Site("a", model.study, cohort)
+    reused = {name: bundle.digest for name, bundle in model.modalities.items()}
+    agreement = SingleSite(site).agreement.model_copy(update={"reused": reused})
+    terms = Terms(agreement, site)
+    PrivateValidation(**ModelQuestion.fields_for(model), patients=1).check(terms)
+    assert not terms.checked, "the gate must still take one patient at a time"

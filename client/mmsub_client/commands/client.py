@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mmsub._util.errors import MmsubError
-from mmsub.cli.options import DeviceOption
+from mmsub.cli.options import DeviceOption, JsonOption, PageOption
 
 if TYPE_CHECKING:
     from mmsub_client.hospital import Hospital
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 Folder = Annotated[Path, typer.Option("--folder", help="This hospital's own folder.")]
 FOLDER = Path("hospital")
+Id = Annotated[str, typer.Argument(metavar="ID", help="The start of its fingerprint.")]
+IdOrFile = Annotated[
+    str, typer.Argument(metavar="ID|FILE", help="A proposal's ID, or an agreement file.")
+]
 
 client = typer.Typer(no_args_is_help=True, help="Take part in a study as a hospital.")
 
@@ -43,52 +47,134 @@ def init(
 
 
 @client.command()
-def card(folder: Folder = FOLDER) -> None:
+def card(
+    proposal: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A proposal with new modalities.")
+    ] = None,
+    folder: Folder = FOLDER,
+) -> None:
     """Write the card again, after a change to the policy or the data."""
     hospital = _hospital(folder)
-    hospital.card()
+    hospital.card(proposal)
     _announce_card(hospital)
 
 
 @client.command()
+def serve(folder: Folder = FOLDER, page: PageOption = None, device: DeviceOption = None) -> None:
+    """Stay connected: take proposals, and answer the jobs that you approve."""
+    _hospital(folder).serve(page=page)
+
+
+@client.command()
+def proposals(folder: Folder = FOLDER) -> None:
+    """List the proposals that are open here."""
+    from mmsub.deployment.overview import listing
+
+    typer.echo(listing(_hospital(folder).overview().proposals, otherwise="No proposal is open."))
+
+
+@client.command()
+def confirm(
+    proposal: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="By default, the last proposal.")
+    ] = None,
+    fingerprint: Annotated[
+        str | None, typer.Option(help="Confirm without asking, if the members have this one.")
+    ] = None,
+    folder: Folder = FOLDER,
+) -> None:
+    """Confirm the members' keys, once you have compared them with the other hospitals."""
+    from mmsub.deployment.description import describe_members
+
+    hospital = _hospital(folder)
+    agreement = hospital.members(proposal)
+    typer.echo(describe_members(agreement, hospital.profile.name))
+    if fingerprint is None:
+        _ask("Has each of these hospitals told you the same fingerprint?", "confirm", "confirmed")
+    hospital.confirm(agreement.members_fingerprint if fingerprint is None else fingerprint)
+    typer.echo("Confirmed. It holds until the members or their keys change.")
+
+
+@client.command()
+def review(proposal: IdOrFile, folder: Folder = FOLDER, device: DeviceOption = None) -> None:
+    """See in plain words what a job would release, and anything that stands against it."""
+    from mmsub.deployment.description import printable
+
+    found = _hospital(folder).review(proposal)
+    typer.echo(found.description)
+    for objection in found.objections:
+        typer.echo(f"It cannot be approved: {printable(objection)}")
+
+
+@client.command()
 def approve(
-    agreement: Annotated[Path, typer.Argument(help="The coordinator's agreement file.")],
+    proposal: IdOrFile,
     fingerprint: Annotated[
         str | None, typer.Option(help="Approve without asking, if the agreement has this one.")
     ] = None,
     folder: Folder = FOLDER,
+    device: DeviceOption = None,
 ) -> None:
-    """See in plain words what a study will release, and approve it."""
+    """See in plain words what a job will release, and approve it."""
     hospital = _hospital(folder)
-    review = hospital.review(agreement)
-    typer.echo(review.description)
-    if fingerprint is None and not review.objections:
-        if not sys.stdin.isatty():
-            raise MmsubError("Nothing is approved. To approve, add --fingerprint.")
-        typer.confirm("Do the other sites see this fingerprint, and do you approve?", abort=True)
-        fingerprint = review.agreement.fingerprint
-    hospital.approve(review, fingerprint or "")
-    typer.echo("Approved. Start the node with `mmsub client run`.")
+    found = hospital.review(proposal)
+    typer.echo(found.description)
+    if fingerprint is None and not found.objections:
+        compared = "Do the other sites see this fingerprint, and do" if found.by_hand else "Do"
+        _ask(f"{compared} you approve?", "approve", "approved")
+        fingerprint = found.agreement.fingerprint
+    hospital.approve(found, fingerprint or "")
+    idle = (
+        "" if hospital.status().running else " Start the node with `mmsub client serve` or `run`."
+    )
+    typer.echo(f"Approved.{idle}")
+
+
+@client.command()
+def decline(proposal: Id, folder: Folder = FOLDER) -> None:
+    """Turn a proposal down, or take back an approval."""
+    _hospital(folder).decline(proposal)
+    typer.echo("Declined. This site answers nothing more of it.")
 
 
 @client.command()
 def run(folder: Folder = FOLDER, device: DeviceOption = None) -> None:
-    """Answer the coordinator until the study is over. After a crash, the same command resumes."""
+    """Answer the last approved job until it is over. After a crash, the same command resumes."""
     results = _hospital(folder).run()
-    typer.echo(f"Model: {results / 'model'}")
-    if (results / "report.html").exists():
-        typer.echo(f"Report: {results / 'report.html'}")
+    for label, name in (("Model", "model"), ("Report", "report.html")):
+        if (results / name).exists():
+            typer.echo(f"{label}: {results / name}")
 
 
 @client.command()
-def status(folder: Folder = FOLDER) -> None:
-    """Print the stage, the round and who is awaited."""
-    typer.echo(_hospital(folder).status())
+def models(folder: Folder = FOLDER) -> None:
+    """List the finished models, with their study, sites, date and epsilon."""
+    from mmsub.deployment.overview import listing
+
+    typer.echo(listing(_hospital(folder).overview().models, otherwise="No model is finished."))
+
+
+@client.command()
+def fetch(model: Id, folder: Folder = FOLDER) -> None:
+    """Ask the coordinator for a lost or damaged model again. That spends no privacy."""
+    hospital = _hospital(folder)
+    path = hospital.fetch(model)
+    if any(fingerprint.startswith(path.parent.name) for fingerprint in hospital.wanted):
+        typer.echo(f"Once the node and the coordinator both serve, it arrives in {path}.")
+    else:
+        typer.echo(f"{path} is whole.")
+
+
+@client.command()
+def status(folder: Folder = FOLDER, as_json: JsonOption = False) -> None:
+    """Print the stage, the round, who is awaited, the budget and the open proposals."""
+    overview = _hospital(folder).overview()
+    typer.echo(overview.model_dump_json(indent=2) if as_json else overview)
 
 
 @client.command()
 def doctor(folder: Folder = FOLDER, device: DeviceOption = None) -> None:
-    """Check the data, GPU, proxy, reachability, certificate, enrolment and clock."""
+    """Check the data, GPU, proxy, reachability, certificate, enrolment, clock and protocol."""
     findings = _hospital(folder).doctor()
     typer.echo("\n".join(map(str, findings)))
     if any(finding.outcome != "ok" for finding in findings):
@@ -116,6 +202,12 @@ def recover(
     typer.echo(f"Recovered, and recorded in the audit log. Epsilon {epsilon:.3f} counts as spent.")
 
 
+def _ask(question: str, verb: str, done: str) -> None:
+    if not sys.stdin.isatty():
+        raise MmsubError(f"Nothing is {done}. To {verb}, add --fingerprint.")
+    typer.confirm(question, abort=True)
+
+
 def _hospital(folder: Path) -> Hospital:
     from mmsub_client.hospital import Hospital
 
@@ -129,3 +221,5 @@ def _announce_card(hospital: Hospital) -> None:
     site = Card.load(hospital.card_file).site
     typer.echo(f"This site holds {', '.join(site.modalities)}; keys {key_digest(site)}.")
     typer.echo(f"Send {hospital.card_file} to the coordinator. It holds nothing secret.")
+    if hospital.status().running:
+        typer.echo("If the keys and the name are the same as before, the node sends it by itself.")

@@ -30,11 +30,15 @@ def append(path: Path, event: dict[str, Any], ledger: Ledger) -> None:
     ledger.audit_hash = hashlib.sha256(line).hexdigest()
 
 
+def whole_lines(path: Path) -> list[bytes]:
+    """A line without its end was cut by a crash, before its answer could leave."""
+    content = path.read_bytes() if path.exists() else b""
+    return [line + b"\n" for line in content.split(b"\n")[:-1]]
+
+
 def verified_lines(path: Path, ledger: Ledger) -> list[bytes]:
     """The log's whole lines, once the chain and its end agree with the ledger."""
-    content = path.read_bytes() if path.exists() else b""
-    # A line without its end was cut by a crash, before its answer could leave.
-    lines = [line + b"\n" for line in content.split(b"\n")[:-1]]
+    lines = whole_lines(path)
     hashes = ["", *(hashlib.sha256(line).hexdigest() for line in lines)]
     for number, entry in enumerate(entries(lines, path)):
         if entry.get("previous") != hashes[number]:

@@ -64,7 +64,7 @@ class Budgets:
             Code.BUDGET,
             f"The study needs epsilon {self._charge.epsilon:g}, and {least.epsilon:.3g} of this "
             f"site's {budget:g} is spent, for every patient. {advice} epsilon_budget in the "
-            "policy and restart the node if it is running. New patients have their own budget.",
+            "policy. New patients have their own budget.",
         )
 
     def outlook(self) -> list[str]:

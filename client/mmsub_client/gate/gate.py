@@ -1,7 +1,8 @@
 """The one way out of a site: policy and plan, then clipping and noise, masks, and the ledger."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
@@ -27,6 +28,7 @@ from mmsub_client.gate.rules import (
     Inbox,
     check_sites,
     check_spending,
+    may_go_on,
     read_header,
 )
 from mmsub_client.gate.store import SiteStore
@@ -73,13 +75,13 @@ class Gate:
         if not header.questions:
             return [envelope]
 
-        run = self._run_for(header)
-        questions = self._inbox.open(header, frames, self._plan, run)
-        replayed = header.number < run.rounds
-        if replayed and not self.store.was_asked(run, header.number, envelope):
-            raise Refusal(Code.ALREADY_ANSWERED)
-
-        charged = run if replayed else self._charged(run, header, questions)
+        with self._going_on(header):
+            run = self._run_for(header)
+            questions = self._inbox.open(header, frames, self._plan, run)
+            replayed = header.number < run.rounds
+            if replayed and not self.store.was_asked(run, header.number, envelope):
+                raise Refusal(Code.ALREADY_ANSWERED)
+            charged = run if replayed else self._charged(run, header, questions)
         for admitted in questions:
             admitted.question.keep(self.site.without_patients)
         reply = self.store.stored(run, header.number) if replayed else None
@@ -98,12 +100,28 @@ class Gate:
             self._plan.job.conclude(self.agreement, self.site.folder, lambda: self.site)
 
     def record_refusal(self, code: Code) -> None:
-        refusal = {"event": "refusal", "code": code.name, "text": code.text}
-        self.store.record(lambda: {**self._subject, **refusal})
+        self.store.record(lambda: refusal_event(self.agreement, code))
 
     @property
     def _subject(self) -> dict[str, str]:
         return {"study": self.site.study.name, "agreement": self.agreement.fingerprint}
+
+    @contextmanager
+    def _going_on(self, header: Header) -> Iterator[None]:
+        """Take the run on without a lost site, unless the block refuses the round."""
+        run = self.store.ledger.latest(header.agreement)
+        is_next = run and run.sites != header.sites and 0 <= run.rounds - header.number <= 1
+        if not (run and is_next and may_go_on(header.sites, self.site.name, self.agreement, run)):
+            yield
+            return
+        before = run.sites, run.rounds
+        # What the unfinished round spent stays spent, and its number is free again.
+        run.sites, run.rounds = header.sites, header.number
+        try:
+            yield
+        except BaseException:
+            run.sites, run.rounds = before
+            raise
 
     def _run_for(self, header: Header) -> Run:
         study, ledger = self.site.study, self.store.ledger
@@ -240,3 +258,8 @@ class Gate:
             "sha256": digest.hexdigest(),
             "epsilon": run.epsilon,
         }
+
+
+def refusal_event(agreement: Agreement, code: Code) -> dict[str, str]:
+    subject = {"study": agreement.study.name, "agreement": agreement.fingerprint}
+    return {**subject, "event": "refusal", "code": code.name, "text": code.text}

@@ -6,9 +6,10 @@ No check here can see a patient, so no patient decides whether a site answers.
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from mmsub._version import __version__
+from mmsub._version import PROTOCOL
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.fixed_point import LARGEST_TOTAL
@@ -18,6 +19,7 @@ from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
 from mmsub.federation.wire import MAX_HEADER_BYTES, Asked, Frames, Header, unpack_bundles
 from mmsub.jobs.base import Plan
+from mmsub.privacy.accounting import epsilon_spent
 from mmsub.privacy.mechanism import FARTHEST_DRAW
 from mmsub.privacy.policy import Policy
 from mmsub.study import Study
@@ -51,8 +53,9 @@ def read_header(frames: Frames) -> Header:
     try:
         values = json.loads(frames[0])
         # First, because another version's header may have other fields.
-        if values["version"] != __version__:
-            raise Refusal(Code.VERSION)
+        theirs = values["version"] if type(values["version"]) is int else 1
+        if code := Code.for_protocols(site=PROTOCOL, coordinator=theirs):
+            raise Refusal(code)
         return Header.model_validate(values)
     except _UNREADABLE as error:
         raise Refusal(Code.MALFORMED, f"A round could not be read: {error}") from None
@@ -73,7 +76,8 @@ class Inbox:
             available = {**unpack_bundles(frames), **self._held}
             for asked in header.questions:
                 if self._site.name in (sites := asked.participants(plan.roster)):
-                    references = References(available, lambda name: _noise_of(name, plan, run))
+                    noise = partial(_noise_of, plan=plan, run=run, extra=header.extra_noise)
+                    references = References(available, noise)
                     admitted.append(self._admit(asked, sites, references, plan))
                     used.update(references.used)
             _check_sizes([one.question for one in admitted], self._site.study)
@@ -106,19 +110,34 @@ class Inbox:
         return Admitted(question, sites, batched)
 
 
-def _noise_of(release: str, plan: Plan, run: Run) -> Noise:
-    """The ledger's if the release has begun: working out a sampled plan takes seconds."""
+def _noise_of(release: str, *, plan: Plan, run: Run, extra: float) -> Noise:
+    """`extra` is in the round's digest, so every site whose mask cancels has added as much."""
     if release not in plan.releases:
         raise Refusal(Code.BEYOND_STUDY, f"The study plans no release {release[:80]!r}.")
+    if not plan.is_sampled:
+        planned = plan.noise[release]
+        return planned.model_copy(update={"multiplier": planned.multiplier * extra})
+    if extra != 1:
+        raise Refusal(Code.BEYOND_STUDY, "The noise of a sampled plan cannot change.")
+    # The ledger's if the release has begun: working out a sampled plan takes seconds.
     begun = (noise for noise, _ in run.spending if noise.release == release)
     return next(begun, None) or plan.noise[release]
 
 
 def check_spending(spending: Mapping[Noise, int], plan: Plan) -> None:
+    """Without sampling, a release may be made once more for each site that has left.
+
+    A running total is then sound, however the coordinator chose (Smith and Thakurta, 2022).
+    """
+    privacy, made = plan.agreement.study.privacy, Counter[str]()
+    spare = 0 if plan.is_sampled else len(plan.agreement.sites) - len(plan.roster.cards)
     for noise, steps in spending.items():
+        made[noise.release] += steps
         release = plan.releases.get(noise.release)
-        if release is None or steps > release.steps:
+        if release is None or made[noise.release] > release.steps + spare:
             raise Refusal(Code.BUDGET, "The round would make more releases than the study plans.")
+    if spare and epsilon_spent(spending, delta=privacy.delta) > (privacy.epsilon or 0):
+        raise Refusal(Code.BUDGET, "The round would spend more than the study's epsilon.")
 
 
 def _check_sizes(questions: Sequence[Question], study: Study) -> None:
@@ -134,6 +153,17 @@ def _check_sizes(questions: Sequence[Question], study: Study) -> None:
     most = _MOST_OF_A_KIND * (len(study.modalities) + 1)
     if unchecked > MAX_UNCHECKED_WORDS or max(repeats.values(), default=0) > most:
         raise Refusal(Code.BEYOND_STUDY, "The round asks for more than the study needs.")
+
+
+def may_go_on(sites: Sequence[str], site: str, agreement: Agreement, run: Run) -> bool:
+    """Whether it is still the same run with these sites: each noisy total is private by itself."""
+    if list(sites) == run.sites:
+        return True
+    stay = [name for name in run.sites if name in sites]
+    if agreement.study.privacy.epsilon is None or site not in sites or list(sites) != stay:
+        return False
+    before, after = (Plan(agreement, Roster(agreement, own)) for own in (run.sites, sites))
+    return before.releases == after.releases
 
 
 def check_sites(sites: Sequence[str], site: str, agreement: Agreement, before: Run | None) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import io
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -159,11 +159,12 @@ class DiskStore(SiteStore):
         return self._folder / "answers" / _name_of(run) / f"{number}.v{FORMAT_VERSION}"
 
 
-def drop_other_answers(folder: Path, agreement: str) -> None:
-    """Only the approved agreement can resume. Approved again, another's are computed again."""
+def drop_other_answers(folder: Path, agreements: Iterable[str]) -> None:
+    """Only approved agreements can resume. Approved again, another's are computed again."""
+    kept = tuple(agreement[:32] for agreement in agreements)
     for answers in folder.glob("answers/*"):
-        if not answers.name.startswith(agreement[:32]):
-            shutil.rmtree(answers)
+        if not answers.name.startswith(kept):
+            shutil.rmtree(answers, ignore_errors=True)
 
 
 def ledger_files(folder: Path) -> tuple[Path, Path]:

@@ -1,6 +1,5 @@
 """A public start: a finished model that a training begins at, and shrinks toward."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,15 +50,15 @@ def as_prior(model: FusedModel, study: Study) -> Prior:
     _check(model, study, shared)
     if others := [n for n, own in study.modalities.items() if n not in shared and not own.optional]:
         log.info("The prior has no linear model for %s, so those start anew.", ", ".join(others))
-    parts = sorted((name, bundle.digest) for name, bundle in model.parts.items())
-    digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     layouts = {name: model.layouts[name] for name in shared}
     references = {name: model.references[name] for name in shared if name in model.references}
     if study.privacy.epsilon is not None:
         theirs = fusion_of(model.study)
         if folded := fusion_of(study).fold_in(theirs, model.fusion, model.modalities, shared):
-            return Prior(digest, layouts, references, *folded)
-    return Prior(digest, layouts, references, {name: model.modalities[name] for name in shared})
+            return Prior(model.digest, layouts, references, *folded)
+    return Prior(
+        model.digest, layouts, references, {name: model.modalities[name] for name in shared}
+    )
 
 
 def _check(model: FusedModel, study: Study, shared: list[str]) -> None:

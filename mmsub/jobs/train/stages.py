@@ -74,6 +74,8 @@ def train(runner: Runner, *, earlier: Earlier | None = None, prior: Prior | None
         one_fold = inventory.held_out_combinations // study.inner_folds
         training = replace(training, inventory=replace(inventory, held_out_combinations=one_fold))
 
+    # A site may be lost in any stage.
+    training = replace(training, roster=runner.roster)
     side_by_side: dict[str, Steps] = {
         "fusion": fusion_of(study).train(held_out, training),
         "references": fit_references(finals, training),
@@ -81,6 +83,7 @@ def train(runner: Runner, *, earlier: Earlier | None = None, prior: Prior | None
     fusion, references = runner.run("fusion", together(side_by_side)).values()
     if prior and noise:
         references |= {name: prior.references[name] for name in new if name in prior.references}
+    training = replace(training, roster=runner.roster)
     assess = assess_privately if noise else assess_exactly
     found = runner.run("calibration", assess(held_out, fusion, references, training))
 
@@ -88,6 +91,7 @@ def train(runner: Runner, *, earlier: Earlier | None = None, prior: Prior | None
     record = {
         "study": study.name,
         "sites": {name: list(card.modalities) for name, card in roster.cards.items()},
+        "lost_at_round": runner.roster.left,
         "patients": dict(zip(study.classes, inventory.classes.tolist(), strict=True)),
         "modalities": {
             name: {"patients": patients[name], "reused": name in kept, **fitted.summary}

@@ -155,7 +155,9 @@ def _noisy(model: FusedModel, counted: Training) -> _Tallies:
     middles, seen = (PRIVATE_EDGES[:-1] + PRIVATE_EDGES[1:]) / 2, counts["everyone"].sum(axis=0)
     counts["reliability"] = np.array([seen, seen * middles, counts["positives"].sum(axis=0)])
     counts["log_odds"] = counts["everyone"] * log_odds(middles)
-    return {ALL_NAME: counts}, {name: noise.multiplier / scale for name, scale in scales.items()}
+    return {ALL_NAME: counts}, {
+        name: counted.deviation(noise) / scale for name, scale in scales.items()
+    }
 
 
 JOB = Validate

@@ -22,6 +22,7 @@ from mmsub.assessment.scoring import seen_with
 from mmsub.federation.question import Attached, PatientSum, Question, Scope
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
+from mmsub.jobs.validate.sizes import check_sizes
 from mmsub.learning.base import compute_outputs
 from mmsub.learning.outputs import Outputs, combination_names
 from mmsub.study import Study
@@ -82,7 +83,6 @@ class ModelQuestion(Question):
         return [Scope(combination_names(self.combination, tuple(self.modalities)), self.patients)]
 
     def check(self, terms: Terms) -> None:
-        """The arrays are not checked, so under privacy the gate isolates each patient."""
         names = self.modalities.keys()
         terms.require(
             self.references.keys() <= names <= terms.study.modalities.keys(), "these modalities"
@@ -91,13 +91,16 @@ class ModelQuestion(Question):
         terms.require(self.combination in (ALL, *singles), "this combination")
         digests = {name: bundle.digest for name, bundle in self.modalities.items()}
         terms.require(digests == terms.agreement.reused, "this model")
+        check_sizes(self.modalities, self.fusion, self.calibration, self.references, terms)
+        terms.require(terms.agreement.model in (None, self.model(terms.study).digest), "this model")
+
+    def model(self, study: Study) -> FusedModel:
+        calibration = Calibration.from_bundle(self.calibration)
+        return FusedModel(study, {}, self.modalities, self.fusion, calibration, self.references)
 
     def called(self, site: Site) -> tuple[Integers, Calls, Arrays]:
         """The patients' rows and calls, and for each of `references` how far their inputs lie."""
-        calibration = Calibration.from_bundle(self.calibration)
-        model = FusedModel(
-            site.study, {}, self.modalities, self.fusion, calibration, self.references
-        )
+        model = self.model(site.study)
         outputs, far = outputs_at(site, model)
         rows, seen = seen_with(outputs, self.combination)
         calls = make_calls(model, seen, {name: found[rows] > 1 for name, found in far.items()})

@@ -1,6 +1,7 @@
 """The image encoder, fine-tuned across sites together with the paper's head."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,6 +66,11 @@ class Backbone(Patches):
 
     def questions(self) -> Kinds:
         return (*super().questions(), EncoderBlueprint)
+
+    def fetch_weights(self, modality: str, folder: Path | None, study: Study) -> None:
+        from mmsub.slides.weights import weights_digest
+
+        weights_digest(patch_settings(study, modality), folder)
 
     def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
         own = own_config(terms.site, modality)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -77,6 +78,9 @@ class Text(NetworkModel):
 
     def questions(self) -> Kinds:
         return (*super().questions(), EncoderDescription)
+
+    def fetch_weights(self, modality: str, folder: Path | None, study: Study) -> None:
+        pretrained_folder(self.pretrained, folder)
 
     def setup_specs(self, setup: ArrayBundle, modality: str, terms: Terms) -> SetupSpecs:
         own = np.frombuffer(own_description(terms.site, modality), np.uint8)

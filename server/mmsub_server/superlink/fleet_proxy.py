@@ -6,7 +6,6 @@ is work, and a message is handed out until its reply is whole, so a lost one cos
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +17,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mmsub.deployment.protocol import CHUNK_BYTES, HOLD_SECONDS, MAX_REQUEST_BYTES, Buffer
+from mmsub._version import PROTOCOL
+from mmsub.deployment.protocol import (
+    CHUNK_BYTES,
+    HOLD_SECONDS,
+    MAX_REQUEST_BYTES,
+    PROTOCOL_HEADER,
+    Buffer,
+    protocol_in,
+)
 from mmsub_server import flower_internals
 from mmsub_server.flower_internals import KEY_HEADER, Pushed
 from mmsub_server.superlink.connections import Connections
-from mmsub_server.superlink.pipe import Order, Receipt
+from mmsub_server.superlink.pipe import Order, Receipt, Sighting
 
 _PUBLISHED = {
     f"/v1/fleet/{call}"
@@ -34,6 +41,7 @@ _MOST_BYTES_BEFORE_SIGN_IN = 1 << 18
 
 @dataclass
 class _Mailbox:
+    position: int
     node: int
     ticket: str = ""
     reply_bytes: int = 0
@@ -55,7 +63,7 @@ class FleetProxy:
         self._connections = connections
         self._deliver = deliver
         self._link = flower_internals.SuperLink(keys, self._attend)
-        self._boxes = [_Mailbox(node) for node in self._link.nodes]
+        self._boxes = [_Mailbox(*own) for own in enumerate(self._link.nodes)]
         self._box_of = dict(zip(map(flower_internals.key_header, keys), self._boxes, strict=True))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,7 +73,7 @@ class FleetProxy:
         if request.method != "POST" or scope["path"] not in _PUBLISHED:
             status, text = 404, "This port serves Flower's Fleet API and nothing else."
         elif request.headers.get(KEY_HEADER) not in self._box_of:
-            status, text = 403, "This key is not enrolled in the run."
+            status, text = 403, "This key is not enrolled."
         elif not length.isdecimal() or "transfer-encoding" in request.headers:
             status, text = 411, "A request must state its length."
         elif int(length) > MAX_REQUEST_BYTES:
@@ -104,9 +112,28 @@ class FleetProxy:
         box = self._box_of[request.headers[KEY_HEADER]]
         self._connections.sign_in(request.scope["client"], box.node)
         call = request.scope["path"].rpartition("/")[2]
+        protocol = protocol_in(request.headers)
+        if call == "activate-node":
+            self._sight(box, protocol, signs_in=True)
+        if protocol == PROTOCOL:
+            response = await self._answer(box, call, request, call_next)
+        else:
+            response = PlainTextResponse("The older of the two must upgrade mmsub.", 426)
+        response.headers[PROTOCOL_HEADER] = str(PROTOCOL)
+        return response
+
+    def _sight(self, box: _Mailbox, protocol: int, *, signs_in: bool) -> None:
+        sighting = Sighting(position=box.position, protocol=protocol, signs_in=signs_in)
+        self._deliver(Receipt(sighting=sighting), ())
+
+    async def _answer(
+        self, box: _Mailbox, call: str, request: Request, call_next: RequestResponseEndpoint
+    ) -> Response:
         if call == "pull-messages":
-            with suppress(TimeoutError):
+            try:
                 await asyncio.wait_for(box.has_mail.wait(), HOLD_SECONDS)
+            except TimeoutError:
+                self._sight(box, PROTOCOL, signs_in=False)
         async with box.lock:
             if call == "activate-node":
                 self._link.let_back_in(box.node)

@@ -66,8 +66,17 @@ class Order(BaseModel):
     reply_bytes: int
 
 
-class Receipt(BaseModel):
-    """The reply to a ticket. One with no ticket says that the SuperLink has started."""
+class Sighting(BaseModel):
+    """A node has signed in, or is still waiting for work."""
 
+    position: int
+    protocol: int
+    signs_in: bool
+
+
+class Receipt(BaseModel):
+    """The reply to a ticket, or a sighting. One with neither says that the SuperLink is up."""
+
+    sighting: Sighting | None = None
     ticket: str = ""
     oversized: bool = False
