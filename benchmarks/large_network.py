@@ -1,9 +1,9 @@
 """A round of the CNV network of `configs/paper.yaml`, simulated at three sites with masks.
 
-The calls are made up, for as many patients and genes as TCGA-BRCA has. The second of three rounds
-is timed, from one start of training to the next. `ratio` is its time in training over its time in
-all else: building modules, the held-out loss, fixed point, masks, digests and averaging. `--plain`
-adds a PyTorch loop that takes the same number of steps on one machine and federates nothing.
+The calls are made up, for TCGA-BRCA's numbers of patients and genes. A round has two local epochs,
+and is timed from the end of the first round's training to the end of the second's. `ratio` is its
+time in training over its time in all else: building modules, the held-out loss, fixed point, masks,
+digests and averaging. `--plain` adds a PyTorch loop of the same steps that federates nothing.
 """
 
 import itertools
@@ -25,7 +25,7 @@ from mmsub.study import load_study
 from mmsub_simulation.simulation import simulate
 
 _CLASSES = {"a": 524, "b": 202, "c": 177, "d": 77}
-_SITES, _ROUNDS = 3, 3
+_SITES, _ROUNDS = 3, 2
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("--plain", action="store_true")
     options = parser.parse_args(arguments)
     model = load_study("paper").modalities["cnv"].model.model_dump(mode="json")
-    section = {"kind": "table", "model": model | {"rounds": _ROUNDS}}
+    section = {"kind": "table", "model": model | {"rounds": _ROUNDS, "local_epochs": 2}}
     study = {"classes": list(_CLASSES), "modalities": {"calls": section}}
 
     starts, ends, sizes, run_epochs = [], [], [], local._run_epochs
@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         record = simulate(study, _data(options.genes, options.device), folder).record
     second, weights = slice(_SITES, 2 * _SITES), record["modalities"]["calls"]["weights"]
     training = sum(ends[second]) - sum(starts[second])
-    outside = starts[second.stop] - starts[second.start] - training
+    outside = ends[-1] - ends[_SITES - 1] - training
     result = {
         "weights": weights,
         "round_trips_in_all": record["rounds"],

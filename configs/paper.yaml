@@ -15,11 +15,11 @@ modalities:
       kind: snn
       hidden: [8192, 2048]
       imbalance: oversample
-      # The paper has Adam's default of 0.001, at which this network is 6 points worse or more.
-      learning_rate: 0.00001
+      # The paper has Adam's default of 0.001, at which this network overfits.
+      learning_rate: 0.000005
       # Enough for pooled training. Across many sites, raise rounds and lower local_epochs.
-      rounds: 2
-      local_epochs: 2
+      rounds: 1
+      local_epochs: 3
       batch_size: 128
       mixed_precision: true
   image:
