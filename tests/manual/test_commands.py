@@ -1,0 +1,186 @@
+"""The manual's commands run as they are written, on synthetic files with the names it uses."""
+
+import json
+import shutil
+import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from mmsub import load_study
+from mmsub.cli import build_app
+from mmsub_simulation import simulate
+from mmsub_simulation.synthetic.hospitals import CLASSES
+from mmsub_simulation.synthetic.tables import write_cnv, write_patch_features
+from tests.manual.pages import FENCED, ROOT, commands
+
+ATLAS = "brca_tcga_pan_can_atlas_2018"
+EXTERNAL, TRAINING = ("A2", "D8", "E2"), ("A8", "AN", "BH")
+PER_SITE = 24
+
+
+def run(*words):
+    # Two folds show as much as ten.
+    quicker = ["--folds", "2"] if words[0] == "evaluate" and "--folds" not in words else []
+    result = CliRunner().invoke(build_app(), [*words, *quicker], catch_exceptions=False)
+    assert result.exit_code == 0, (words, result.output)
+
+
+def follow(page, *, python=False, skip=()):
+    """Run a page's commands in order, but for those with a word in `skip`."""
+    text = (ROOT / page).read_text().replace("P017", "DEMO-A017")
+    for language, block in FENCED.findall(text):
+        if language == "python" and python:
+            exec(block, {})
+        for words in commands(block):
+            if set(words).isdisjoint(skip):
+                run(*words)
+
+
+def clinical_records(patients, generator):
+    """Each field of the shipped study. Only the ER status says anything about the class."""
+    fields = load_study("tcga_brca").modalities["clinical"].fields
+    records = pd.DataFrame({field.headings[0]: "NA" for field in fields.values()}, patients.index)
+    is_luminal = patients["subtype"].str.startswith("Lum") ^ (generator.random(len(patients)) < 0.1)
+    records[fields["er_status"].headings[0]] = np.where(is_luminal, "Positive", "Negative")
+    records[fields["age"].headings[0]] = generator.integers(30, 90, len(patients))
+    return records.assign(PATIENT_ID=patients["patient_id"])
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    """A folder with six made-up hospitals, in the files of the two TCGA-BRCA archives."""
+    folder, generator = tmp_path_factory.mktemp("cohort"), np.random.default_rng(0)
+    rows = [
+        (f"TCGA-{site}-{number:04}", CLASSES[number % len(CLASSES)], site)
+        for site in (*EXTERNAL, *TRAINING)
+        for number in range(PER_SITE)
+    ]
+    patients = pd.DataFrame(rows, columns=["patient_id", "subtype", "hospital"])
+    ids, samples = patients["patient_id"], patients["patient_id"] + "-01"
+    tables = {
+        f"{ATLAS}/data_clinical_patient.txt": pd.DataFrame(
+            {
+                "PATIENT_ID": ids,
+                "SUBTYPE": patients["subtype"],
+                "AGE": generator.integers(30, 90, len(ids)),
+            }
+        ),
+        f"{ATLAS}/data_clinical_sample.txt": pd.DataFrame(
+            {"PATIENT_ID": ids, "SAMPLE_ID": samples}
+        ),
+        "brca_tcga/data_clinical_patient.txt": clinical_records(patients, generator),
+        "labels.txt": patients,
+    }
+    for name, table in tables.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        table.to_csv(folder / name, sep="\t", index=False)
+    write_cnv(folder / ATLAS / "data_cna.txt", patients.assign(patient_id=samples), generator)
+    write_patch_features(folder / "features", patients, generator)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # A page that gains a `fetch` must fail here, not download.
+    monkeypatch.setattr("mmsub.drafting.cbioportal.DATAHUB", "")
+
+
+@pytest.fixture
+def local_archives(cohort, tmp_path_factory, monkeypatch):
+    """`mmsub fetch` gets the made-up cohort from this machine."""
+    served = tmp_path_factory.mktemp("archives")
+    for name in (ATLAS, "brca_tcga"):
+        with tarfile.open(served / f"{name}.tar.gz", "w:gz", compresslevel=1) as archive:
+            archive.add(cohort / name, name)
+    handler = partial(SimpleHTTPRequestHandler, directory=served)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr("mmsub.drafting.cbioportal.DATAHUB", address)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield
+        server.shutdown()
+
+
+@pytest.fixture
+def own_files(cohort, tmp_path):
+    """A data file for the shipped study, under each name that the pages give it."""
+    content = {
+        "labels": {"path": "labels.txt", "column": "subtype", "site_column": "hospital"},
+        "modalities": {
+            "cnv": {"path": f"{ATLAS}/data_cna.txt"},
+            "clinical": {"path": "brca_tcga/data_clinical_patient.txt"},
+            "image": {"features": "features"},
+        },
+    }
+    shutil.copytree(cohort, tmp_path, dirs_exist_ok=True)
+    for name in ("data.yaml", "new.yaml", "other.yaml"):
+        (tmp_path / name).write_text(yaml.safe_dump(content))
+
+
+@pytest.fixture(scope="module")
+def trained(synthetic_files, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    simulate(*synthetic_files, out)
+    return out
+
+
+@pytest.fixture
+def demo(synthetic_files, trained, tmp_path):
+    """The demo's files and its run, under each name that the how-to pages give them."""
+    shutil.copytree(synthetic_files[1].parent, tmp_path, dirs_exist_ok=True)
+    for name in ("new_patients.yaml", "cohort.yaml"):
+        shutil.copy("data.yaml", name)
+    for name in ("run", "run1"):
+        shutil.copytree(trained, name)
+
+
+def test_the_tutorial(local_archives, tmp_path):
+    follow("docs/tutorial.md", python=True)
+    trained_on = json.loads((tmp_path / "run" / "run.json").read_text())["sites"]
+    assert set(trained_on) == {f"site {site}" for site in TRAINING}
+    validated = pd.read_csv("validation/predictions.csv")["patient_id"]
+    assert validated.str[5:7].value_counts().to_dict() == dict.fromkeys(EXTERNAL, PER_SITE)
+
+
+def test_the_readme(own_files, tmp_path):
+    follow("README.md", skip=["demo"])
+    assert len(pd.read_csv("calls.csv")) == 6 * PER_SITE
+    assert (tmp_path / "external" / "report.html").exists()
+
+
+def test_comparing_fusions(own_files, tmp_path):
+    # The other two comparisons train the Transformer.
+    follow("docs/how-to/compare-fusions.md", skip=["comparison", "paper"])
+    assert (tmp_path / "quick" / "comparison.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("page", "python", "written"),
+    [
+        ("predict.md", True, "pages/index.html"),
+        ("validate.md", False, "local/model/model.json"),
+        ("explain.md", True, "why/explanation.html"),
+        ("add-a-modality.md", True, "run2/model/model.json"),
+    ],
+)
+def test_using_a_model(demo, tmp_path, page, python, written):
+    follow(f"docs/how-to/{page}", python=python, skip=["slides"])
+    assert (tmp_path / written).exists()
+
+
+def test_starting_from_your_own_files(demo, tmp_path):
+    shutil.rmtree("run")
+    shutil.copy("clinical.csv", "patients.csv")
+    shutil.copy("labels.csv", "samples.csv")
+    shutil.copy("cnv.txt.gz", "calls.txt")
+    follow("docs/how-to/your-own-files.md", skip=["fetch"])
+    assert (tmp_path / "run" / "model" / "model.json").exists()
