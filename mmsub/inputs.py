@@ -19,7 +19,8 @@ class Inputs:
         layout: Text that is equal at two sites exactly when their features mean the same, such as
             the encoder's settings. It must not depend on any patient. Only its hash is shared.
         details: For each patient, the fuller input that networks take: gene calls, a record's
-            values, or the paths of slide files.
+            values, or the paths of slide files. An object of a class of its own gives a `digest`,
+            so that a site notices when it changes.
         weights: The site's own folder with the pretrained encoder, if its data file names one.
         first_layout: `layout` as release 0.1.0 gave it, where that differs. Its models hold this.
         device: Where the site runs networks, if its data file says.

@@ -5,6 +5,7 @@ It has no call that fetches an app, so a coordinator cannot send code.
 
 import secrets
 import time
+from collections.abc import Callable
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -49,8 +50,11 @@ class Fleet:
         self._node.node_id = self._client.ActivateNode(request).node_id
         return self._node.node_id
 
-    def receive(self) -> Message | None:
-        """The next message, or None if there was none for as long as the request was held."""
+    def receive(self, may_take: Callable[[int], bool] = lambda size: True) -> Message | None:
+        """The next message, or None if there was none for as long as the request was held.
+
+        `may_take` is asked about its size in bytes, before all but its first chunk is fetched.
+        """
         response = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=self._node))
         if not response.messages_list:
             return None
@@ -60,6 +64,8 @@ class Fleet:
             objects = response.message_object_trees[0].children
             if len(objects) * CHUNK_BYTES > MAX_MESSAGE_BYTES:
                 raise ValueError(f"a message is over the limit of {MAX_MESSAGE_BYTES >> 30} GB")
+            if not may_take(len(objects) * CHUNK_BYTES):
+                raise ValueError("a message is larger than any job that this site approved needs")
             for child in objects:
                 request = message_pb2.PullObjectRequest(
                     node=self._node, run_id=envelope.metadata.run_id, object_id=child.object_id

@@ -327,7 +327,7 @@ class HospitalFolder:
     def budgets(self, agreement: Agreement, cohort: Cohort) -> Budgets:
         ledger, lists = read_ledger(self.store_folder), PatientLists(self.store_folder)
         run = ledger.latest(agreement.fingerprint)
-        return Budgets(Plan(agreement), self.policy, ledger, lists, cohort.patients, run)
+        return Budgets(Plan(agreement), self.policy, ledger, lists, cohort, run)
 
     def list_patients(self, store: DiskStore, agreement: Agreement) -> None:
         """Count the runs whose patients are not known against all that the files name today."""
@@ -335,6 +335,7 @@ class HospitalFolder:
         own = _local_data(study, profile.data, policy, agreement.sites[profile.name].modalities)
         found = read_files(study, own, for_training=True, fields=policy.fields)
         named = found.labels.seen.union(*(reading.seen for reading in found.modalities.values()))
-        enlist(store.ledger, store.lists, store.ledger.unlisted, store.lists.hashes(named))
+        hashes = store.lists.hashes(named.union(*found.cohort.aliases.values()))
+        enlist(store.ledger, store.lists, store.ledger.unlisted, hashes)
         save_ledger(self.store_folder, store.ledger)
         log.info("Earlier runs now count against the %d patients that this site holds.", len(named))

@@ -17,6 +17,7 @@ from mmsub.federation.agreement import Agreement
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames, Header
+from mmsub.jobs.base import BYTES_PER_MODEL, Plan
 from mmsub_client.client_app import build_client_app
 from mmsub_client.connection import connect
 from mmsub_client.flower_internals import Fleet
@@ -164,7 +165,7 @@ class Node:
     def _answer_next(self, fleet: Fleet) -> None:
         """The coordinator offers a message until it has the reply."""
         self._board.post(awaited=[_COORDINATOR])
-        if message := fleet.receive():
+        if message := fleet.receive(self._may_take):
             run, node = message.metadata.run_id, message.metadata.dst_node_id
             try:
                 fleet.send(self._app(message, Context(run, node, {}, RecordDict(), {})))
@@ -172,6 +173,13 @@ class Node:
                 # Another message has taken its place.
                 if error.response.status_code != httpx.codes.CONFLICT:
                     raise
+
+    def _may_take(self, size: int) -> bool:
+        hospital = self._hospital
+        return size <= BYTES_PER_MODEL or any(
+            size <= Plan(hospital.approval(fingerprint).agreement).most_bytes
+            for fingerprint in hospital.approved
+        )
 
     def _announce_changes(self, stopped: threading.Event) -> None:
         """Signing in is the cue for a check-in. The node's own request may be held for a while."""

@@ -14,6 +14,7 @@ from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Frames
 from mmsub.jobs.base import job_of
+from mmsub.jobs.train.delivery import check_reused
 from mmsub.learning.base import model_of
 from mmsub_client.folder import Ending, HospitalFolder, read_local_cohort
 from mmsub_client.gate.gate import Gate
@@ -106,8 +107,9 @@ def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> Agreem
         if agreement.gives_model and not is_whole:
             if len(frames) == 1:
                 raise Refusal(Code.MISSING_BUNDLE)
-            folder = results_folder(hospital.folder, agreement) / "model"
-            farewell.model_in(frames, agreement.study).save(folder)
+            model = farewell.model_in(frames, agreement.study)
+            check_reused(model.modalities, agreement)
+            model.save(results_folder(hospital.folder, agreement) / "model")
         store.forget(fingerprint)
         save_ledger(hospital.store_folder, store.ledger)
         if not end_mark.exists():

@@ -26,6 +26,7 @@ class Cohort:
         inputs: For each modality held, the inputs of those patients who have it, in the same order.
         sites: Each patient's site, where the data file has a `site_column`.
         written_ids: An ID as the user wrote it, where that differs. Outputs use this spelling.
+        aliases: Samples' names that would be a patient's ID, but for a table that maps them.
         reasons: Patient, then modality: why what the files hold for that patient is unusable.
     """
 
@@ -35,6 +36,7 @@ class Cohort:
     sites: Sequence[str] | None = None
     written_ids: Mapping[str, str] = field(default_factory=dict, repr=False)
     reasons: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    aliases: Mapping[str, Collection[str]] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.patients)
@@ -50,11 +52,13 @@ class Cohort:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with any patient, label or feature. Ledgers store it."""
+        """Changes with any patient, label, feature or detail. Ledgers store it."""
         digest = hashlib.sha256(repr((list(self.patients), self.labels.tolist())).encode())
         for name, inputs in sorted(self.inputs.items()):
             digest.update(repr((name, list(inputs.patients), inputs.layout)).encode())
             digest.update(inputs.features.tobytes())
+            for details in inputs.details:
+                digest.update(_content(details))
         return digest.hexdigest()
 
     def present(self, modalities: Sequence[str]) -> Mask:
@@ -80,7 +84,20 @@ class Cohort:
             sites=None if self.sites is None else [self.sites[row] for row in rows],
             written_ids={p: self.written_ids[p] for p in patients if p in self.written_ids},
             reasons={p: self.reasons[p] for p in patients if p in self.reasons},
+            aliases={p: self.aliases[p] for p in patients if p in self.aliases},
         )
+
+
+def _content(details: object) -> bytes:
+    """Only what is the same after a restart, or in another folder: no address and no path."""
+    if isinstance(details, np.ndarray):
+        return details.tobytes()
+    if isinstance(details, Mapping):
+        return b"".join(
+            repr(key).encode() + _content(details[key]) for key in sorted(details, key=repr)
+        )
+    plain = isinstance(details, str | bytes | int | float)
+    return repr(details if plain else getattr(details, "digest", None)).encode()
 
 
 def patient_hashes(patients: Sequence[str], *, seed: int, purpose: str) -> Integers:

@@ -103,6 +103,7 @@ def read_files(
         sites=[sites.get(patient, "") for patient in ordered] if sites else None,
         written_ids={p: ids.written[p] for p in ordered if ids.written.get(p, p) != p},
         reasons=reasons,
+        aliases=ids.aliases,
     )
     return ReadResult(cohort, labelling, readings, problems)
 

@@ -105,7 +105,7 @@ def _releases(plan: Plan, site: str) -> list[str]:
     )
     if study.privacy.epsilon is not None:
         steps = sum(release.steps for release in plan.releases.values())
-        sums = f"At most {steps} noisy sums over its patients, whose noise this site sets itself"
+        sums = f"At most {steps} noisy sums over its patients, whose least noise this site sets"
     points = [
         f"{sums}, in at most {plan.most_rounds} rounds.",
         "The number of its features and a hash of their settings. For a network also its size and "
@@ -116,10 +116,17 @@ def _releases(plan: Plan, site: str) -> list[str]:
         points.append("The coordinator may see the model's accuracy at this site on its own.")
     if study.privacy.epsilon is not None:
         points.append(
-            "If a site is lost, the others may answer one round again and go on, with more noise "
-            "and within the same epsilon. The coordinator can then subtract two totals, and see "
-            "the lost site's own sums under the noise of both. That site may be this one."
+            "For each site that is lost or absent, one round and each kind of sum may come once "
+            "more, with more noise and within the same epsilon. The coordinator can then subtract "
+            "two totals, and see the lost site's own sums under the noise of both. That site may "
+            "be this one."
         )
+        others = (name for name in plan.agreement.sites if name != site)
+        if willing := [name for name in others if plan.agreement.sites[name].may_be_left_behind]:
+            points.append(
+                f"The coordinator may start over without {' or '.join(willing)}. Each new start is "
+                "a run of its own: it takes the epsilon again, from the patients who have it left."
+            )
     elif card.may_be_left_behind:
         points.append(
             "The others may go on without this site. The coordinator can then subtract two totals, "

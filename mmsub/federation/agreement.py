@@ -103,15 +103,18 @@ class Roster:
             name: agreement.sites[name]
             for name in sorted(agreement.sites if names is None else names)
         }
-        self._holders: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._holders: dict[frozenset[str], tuple[str, ...]] = {}
 
     def holders(self, modalities: tuple[str, ...]) -> tuple[str, ...]:
         """The sites that hold every one of `modalities`."""
-        if modalities not in self._holders:
-            self._holders[modalities] = tuple(
-                name for name, card in self.cards.items() if card.holds(modalities)
-            )
-        return self._holders[modalities]
+        key = frozenset(modalities)
+        if key in self._holders:
+            return self._holders[key]
+        found = tuple(name for name, card in self.cards.items() if card.holds(key))
+        # A message may name any modalities, so the cache must not grow with what it is asked.
+        if found and len(self._holders) < 2**MAX_MODALITIES:
+            self._holders[key] = found
+        return found
 
     def objectors(self, modalities: tuple[str, ...]) -> list[str]:
         """The holders of `modalities` for whom a total over the holders covers too few sites."""

@@ -34,6 +34,11 @@ class ArrayBundle:
         arrays = {name: [array.dtype.str, array.shape] for name, array in self.arrays.items()}
         return json.dumps({"meta": self.meta, "arrays": arrays}, sort_keys=True, allow_nan=False)
 
+    @property
+    def size(self) -> int:
+        """In bytes. JSON takes up to 32 times its length once it is parsed."""
+        return sum(array.nbytes for array in self.arrays.values()) + 32 * len(self.label)
+
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(self.label.encode())

@@ -20,6 +20,7 @@ from mmsub.federation.question import Question
 type Frames = list[bytes]
 
 MAX_HEADER_BYTES = 16 << 20
+MAX_LABEL_BYTES = 4 << 20
 MAX_QUESTIONS = 256
 MOST_EXTRA_NOISE = 2
 
@@ -116,8 +117,10 @@ def header_digest(header: bytes) -> str:
 def unpack_bundles(frames: Frames) -> Mapping[str, ArrayBundle]:
     """The bundles after a round's header, by a digest computed here, not taken on trust."""
     remaining: Iterator[bytes] = iter(frames[1:])
-    bundles = {}
+    bundles, room = {}, MAX_LABEL_BYTES
     for frame in remaining:
+        if (room := room - len(frame)) < 0:
+            raise ValueError(f"the bundles' labels are over {MAX_LABEL_BYTES >> 20} MB")
         label = json.loads(frame)
         arrays = {
             name: np.frombuffer(next(remaining), dtype).reshape(shape)

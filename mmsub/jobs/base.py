@@ -17,6 +17,10 @@ from mmsub.privacy.accounting import Releases, plan_noise
 from mmsub.privacy.budget import Charge
 from mmsub.study import Study
 
+MAX_BYTES = 2 << 30
+# Room for the largest private network, or a prior's matrix for 2,560 features, twice.
+BYTES_PER_MODEL = 128 << 20
+
 
 class Job[Result](ABC):
     """The coordinator runs it, and each site works out from it what it may be asked.
@@ -96,6 +100,14 @@ class Plan:
         if privacy.epsilon is None:
             return None
         return Charge.in_full(privacy.epsilon, privacy.delta, sampled=self.is_sampled)
+
+    @property
+    def most_bytes(self) -> int:
+        """Of the arrays that a round refers to. Only a network trained without noise is large."""
+        study = self.agreement.study
+        if study.privacy.epsilon is None or (self.agreement.reused and study.uses_networks):
+            return MAX_BYTES
+        return BYTES_PER_MODEL * (len(study.modalities) + 1)
 
     @property
     def is_sampled(self) -> bool:

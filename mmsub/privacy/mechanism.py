@@ -2,9 +2,7 @@
 
 import hmac
 import math
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterable
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -18,7 +16,6 @@ from mmsub.federation.site import Site
 FARTHEST_DRAW = 8.6
 # Pairs of draws that stay in a processor's cache.
 _PAIRS_AT_ONCE = 1 << 14
-_WORTH_A_THREAD = 1 << 18
 
 
 def stream_key(secret: bytes, *context: object) -> bytes:
@@ -53,15 +50,6 @@ class Draws:
             np.multiply(scale, tangent, out=first)
             np.subtract(scale, radius, out=second)
         return draws[:size]
-
-    def normal_later(self, size: int) -> Callable[[], Floats]:
-        """Starts on another thread, if that pays. Draw nothing else until it has been called."""
-        if size < _WORTH_A_THREAD:
-            return partial(self.normal, size)
-        thread = ThreadPoolExecutor(1)
-        drawing = thread.submit(self.normal, size)
-        thread.shutdown(wait=False)
-        return drawing.result
 
     def sample(self, site: Site, noise: Noise) -> Mask:
         """A Poisson sample of the release's group."""

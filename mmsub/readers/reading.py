@@ -94,6 +94,7 @@ class PatientIds:
         self.has_rules = bool(samples or pattern)
         self.register = Register()
         self.written: dict[str, str] = {}
+        self.aliases: dict[str, set[str]] = {}
 
     def patient_of(self, name: str, *, is_sample: bool = True) -> str | None:
         """None for a sample that is no primary tumour, and for whatever is ignored."""
@@ -160,6 +161,8 @@ class PatientIds:
                 f"{origin} lists the sample {name!r} for the patients {some(sorted(owners))}. "
                 "Correct it."
             )
+        # A study that leaves that table unread takes the sample for the patient.
+        self.aliases.setdefault(spell_id(min(owners)), set()).add(spell_id(name))
         return min(owners)
 
 

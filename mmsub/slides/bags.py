@@ -30,6 +30,11 @@ class Bag:
     def __len__(self) -> int:
         return sum(self.counts)
 
+    @property
+    def digest(self) -> str:
+        """The patches' values show in their mean, which is the patient's compact features."""
+        return repr(self.counts)
+
     def features(self, rows: Integers | None = None) -> Floats:
         """Patches by features, in float32. With `rows`, which must rise, only those are read."""
         if rows is None:
@@ -77,6 +82,7 @@ class Graphs:
     """The `details` of the graph modality: one graph for each of the patient's slides."""
 
     slides: tuple[StoredSlide, ...]
+    digest: str = ""
 
     def load(self) -> list[SlideGraph]:
         return [SlideGraph.load(slide.path) for slide in self.slides]

@@ -1,5 +1,6 @@
 """A slide's graph, and the `.h5` file that holds it."""
 
+import hashlib
 import json
 import math
 from dataclasses import dataclass, field
@@ -45,6 +46,11 @@ class SlideGraph:
 
     def __len__(self) -> int:
         return len(self.features)
+
+    @property
+    def digest(self) -> str:
+        """Of what a network reads."""
+        return hashlib.sha256(self.features.tobytes() + self.edges.tobytes()).hexdigest()
 
     def save(self, path: Path) -> None:
         with replacing(path) as temporary, h5py.File(temporary, "w") as file:

@@ -114,6 +114,14 @@ def test_new_patients_have_a_fresh_budget_and_spent_ones_are_left_out(hospitals,
     assert b"PATIENT" not in stored.upper().replace(b"PATIENTS", b"").replace(b"PATIENTCOUNTS", b"")
 
 
+def test_a_run_that_was_charged_in_full_still_lists_its_patients(hospitals):
+    sites = hospitals(study(8))
+    ledger, cohort = sites.gates["site0"].store.ledger, sites.cohorts["site0"]
+    ledger.charge_in_full(sites.agreement, sorted(sites.gates), cohort.digest)
+    counted(sites)
+    assert not ledger.unlisted
+
+
 def test_a_run_keeps_its_patients_when_the_budget_is_raised(hospitals, no_noise):
     spend_all(hospitals(study(8), cohort=EARLY))
     later = hospitals(study(8), nonce="later")

@@ -128,7 +128,7 @@ def test_isolating_patients_changes_no_honest_answer(recorded):
 
 def test_the_noise_is_gaussian_and_independent_on_any_thread():
     draws = Draws(b"secret").normal(600_001)
-    assert np.array_equal(draws, Draws(b"secret").normal_later(600_001)())
+    assert np.array_equal(draws, Draws(b"secret").normal(600_001))
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert stats.kurtosis(draws) == pytest.approx(0, abs=0.03)
     # Each pair of uniforms gives two draws, so look for a link at every distance.

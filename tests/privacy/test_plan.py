@@ -2,6 +2,7 @@
 
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from mmsub.jobs.base import Plan
 from mmsub.jobs.train.stages import train
 from mmsub.learning.scaling import prepare
 from mmsub.learning.statistics import FeatureCounts, FeatureMoments
-from mmsub.learning.training import PatientCounts
+from mmsub.learning.training import LayoutBits, PatientCounts
 from mmsub.privacy import accounting
 from mmsub_client.gate.gate import Gate
 from mmsub_client.gate.store import SiteStore
@@ -157,11 +158,11 @@ def test_a_round_larger_than_the_study_needs_is_refused_before_it_takes_memory(
     hospitals, questions
 ):
     sites = hospitals(third_party_study(), trust_coordinator=True)
-    round_ = Round(questions, agreement=sites.agreement.fingerprint, roster=Roster(sites.agreement))
+    frames = frames_of(sites, questions)
     tracemalloc.start()
     try:
         with pytest.raises(Refusal) as raised:
-            sites.gates["site0"].reply(round_.frames("site0"))
+            sites.gates["site0"].reply(frames)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -191,6 +192,81 @@ def test_a_site_that_forgot_its_answer_repeats_it_and_no_other_answer_shares_its
         forgetful(question=question.model_copy(update={"modalities": ("y", "x")})),
     ):
         assert np.abs((other - first + 0.5) % 1 - 0.5).mean() > 0.1
+
+
+def test_a_sum_that_comes_out_otherwise_on_the_same_data_has_other_noise(hospitals, monkeypatch):
+    """As when a restored site is asked a round again, and a slide can no longer be read."""
+    sites = hospitals(third_party_study(**PRIVATE))
+    sites.stop()
+
+    def answer():
+        sites.gates["site0"].store = SiteStore()
+        return sites.ask(scores(sites))[:-1].view(np.int64)
+
+    first, rows, unread = answer(), Scores.rows, sites.cohorts["site0"].inputs["x"].patients[0]
+    monkeypatch.setattr(
+        Scores, "rows", lambda *given: None if unread in given[1].cohort.patients else rows(*given)
+    )
+    difference = (answer() - first) / fixed_point.ONE
+    sites.gates.clear()
+    assert np.linalg.norm(difference) > 2
+
+
+def test_a_round_that_fails_has_done_no_work_on_patients(hospitals, monkeypatch):
+    sites, seen = hospitals(third_party_study(**PRIVATE)), []
+    monkeypatch.setattr(Scores, "rows", lambda *given: seen.append(given))
+    monkeypatch.setattr(LayoutBits, "answer", lambda self, site: {})
+    with pytest.raises(ValueError, match="shapes"):
+        sites.gates["site0"].reply(frames_of(sites, [scores(sites), LayoutBits(modality="x")]))
+    assert not seen
+
+
+def frames_of(sites, questions, names=None):
+    roster = Roster(sites.agreement, names)
+    return Round(questions, agreement=sites.agreement.fingerprint, roster=roster).frames("site0")
+
+
+def test_a_modality_needs_its_holders_among_the_sites_that_answer(hospitals):
+    cohort = make_cohort()
+    lacking = {p for p, site in zip(cohort.patients, cohort.sites, strict=True) if site == "site1"}
+    y = cohort.inputs["y"]
+    y = y.take(np.flatnonzero([patient not in lacking for patient in y.patients]))
+    sites = hospitals(
+        make_study(**PRIVATE), cohort=replace(cohort, inputs={**cohort.inputs, "y": y})
+    )
+    question = counts(sites.noise["inventory"])
+    assert sites.refusal(question, sites=["site0", "site1", "site2"]).code is Code.FLOORS
+    assert len(sites.ask(question, sites=["site0", "site2", "site3"]))
+
+
+def test_arrays_and_labels_cannot_pile_up(hospitals, monkeypatch):
+    monkeypatch.setattr("mmsub.jobs.base.BYTES_PER_MODEL", 1 << 20)
+    sites = hospitals(third_party_study(**PRIVATE))
+    assert sites.refusal(scores(sites, spare=np.zeros(1 << 19))).code is Code.BEYOND_STUDY
+    assert sites.refusal(scores(sites, meta={"spare": " " * (4 << 20)})).code is Code.MALFORMED
+    roster = Roster(sites.agreement)
+    assert not roster.holders(("x", "made up")) and roster.holders(("x",) * 9)
+    assert list(roster._holders) == [{"x"}]
+
+
+def test_a_model_that_is_larger_than_its_study_meets_no_patient(tmp_path, caplog):
+    gates = open_gates(make_study(), make_cohort(sites=1), folder_of=lambda site: tmp_path / site)
+
+    def work(federation):
+        model = train(federation).model
+        reference = model.references["x"]
+        wide = ArrayBundle({**reference.arrays, "kept": np.zeros(10_000, int)}, reference.meta)
+        replace(model, references={"x": wide}).save(tmp_path / "site0" / "model")
+
+    federate(gates, work)
+    assert "does not allow the shape" in caplog.text
+    assert not (tmp_path / "site0" / "results.json").exists()
+
+
+def test_the_approval_says_when_the_epsilon_can_be_taken_again(hospitals):
+    for consents in (False, True):
+        agreement = hospitals(make_study(**PRIVATE), may_be_left_behind=consents).agreement
+        assert ("may start over without site1" in describe(agreement, "site0")) == consents
 
 
 def test_a_delivered_model_is_stored_before_the_reply_and_meets_patients_after_the_run(tmp_path):

@@ -133,7 +133,7 @@ def test_a_private_study_answers_nothing_without_enough_noise(hospitals):
 @pytest.mark.parametrize(
     ("change", "code"),
     [
-        ((b'"version":"', b'"version":"9'), Code.VERSION),
+        ((b'"version":', b'"version":9'), Code.VERSION),
         ((b'"agreement":"', b'"agreement":"0'), Code.NOT_APPROVED),
         ((b'"site3"', b'"stranger"'), Code.SITES),
         ((b"FeatureCounts", b"os.system"), Code.BEYOND_STUDY),

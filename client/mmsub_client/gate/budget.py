@@ -1,10 +1,12 @@
 """Each patient's privacy budget: who may take part in a run, and what that leaves."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import chain, compress
 
 import numpy as np
 
 from mmsub._util.arrays import Mask
+from mmsub.data.cohort import Cohort
 from mmsub.federation.agreement import TRAIN
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.jobs.base import Plan
@@ -16,7 +18,9 @@ from mmsub_client.gate.patients import PatientLists
 
 
 class Budgets:
-    """What `patients` have spent, and would have after the whole of `plan`.
+    """What the `cohort` has spent, and would have after the whole of `plan`.
+
+    A patient counts under each of their names, because the study decides which tables are read.
 
     Args:
         run: The plan's own run, if it has begun. It takes in no patient that it began without.
@@ -28,12 +32,15 @@ class Budgets:
         policy: Policy,
         ledger: Ledger,
         lists: PatientLists,
-        patients: Sequence[str],
+        cohort: Cohort,
         run: Run | None,
     ) -> None:
         self._agreement, self._policy, self._charge = plan.agreement, policy, plan.charge
-        self.hashes = lists.hashes(patients)
-        groups = [lists.naming(patient, ledger.lists) for patient in self.hashes]
+        self._names = [lists.hashes([p, *cohort.aliases.get(p, ())]) for p in cohort.patients]
+        groups = [
+            frozenset().union(*(lists.naming(name, ledger.lists) for name in names))
+            for names in self._names
+        ]
         self._before = {group: ledger.spent(group, without=run) for group in set(groups)}
         self._after = {
             group: spent.plus(self._charge) if self._charge else spent
@@ -46,6 +53,11 @@ class Budgets:
             if not (run and run.patients) or run.patients in group
         }
         self.taking_part: Mask = np.array([group in self._fitting for group in groups], dtype=bool)
+
+    @property
+    def covered(self) -> Iterable[bytes]:
+        """The hashes of those who take part."""
+        return chain.from_iterable(compress(self._names, self.taking_part))
 
     def check(self) -> None:
         """The whole study must fit for some patient, so that none is spent on half a run."""

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -145,8 +144,8 @@ class Gate:
             self._plan = Plan(self.agreement, Roster(self.agreement, run.sites))
         others = (run.sites, [(one.patients, one.charge) for one in ledger.runs if one is not run])
         if not self._budgets or self._budgets[0] != others:
-            patients = self.site.cohort.patients
-            found = Budgets(self._plan, self.policy, ledger, self.store.lists, patients, run)
+            cohort = self.site.cohort
+            found = Budgets(self._plan, self.policy, ledger, self.store.lists, cohort, run)
             self._budgets = others, found
         self._budgets[1].check()
         return run
@@ -176,16 +175,15 @@ class Gate:
                 # The same holds for its mu, which is None if the gap may hide a sampled release.
                 "mu": None if mu is None or is_plain else max(mu, run.mu or 0),
             }
-            if run.epsilon is None and self._budgets:
-                own = compress(self._budgets[1].hashes, self._taking_part)
-                enlist(self.store.ledger, self.store.lists, [run], own)
+            if not run.patients and self._budgets:
+                enlist(self.store.ledger, self.store.lists, [run], self._budgets[1].covered)
         return run.model_copy(update=changes)
 
     def _answers(self, questions: Sequence[Admitted], digest: str) -> Frames:
-        answers = [
-            (self._words(admitted, digest, position), admitted.sites)
-            for position, admitted in enumerate(questions)
-        ]
+        # What can fail comes first, so that no work on patients can be timed free of charge.
+        order = sorted(range(len(questions)), key=lambda at: questions[at].question.reads_patients)
+        found = {at: self._words(questions[at], digest, at) for at in order}
+        answers = [(found[at], admitted.sites) for at, admitted in enumerate(questions)]
         if self.site.study.privacy.masks:
             self._masker.mask(answers, round_digest=digest)
         return [words.tobytes() for words, _ in answers]
@@ -216,18 +214,18 @@ class Gate:
         alone = self.policy.add_whole_noise or not privacy.masks
         honest_sites = 1 if alone else max(sites - privacy.colluding_sites, 1)
         deviation = noise_deviation(question, noise, honest_sites=honest_sites)
-        # The same draws at two scales, or on two cohorts, would cancel in a difference.
-        cohort = site.cohort.digest, self._taking_part.tobytes()
-        draws = Draws(self._secret, *place, *cohort, deviation)
-        chosen = draws.sample(site, noise) & self._taking_part
-        # Drawing takes about as long as the sum, and needs only one core.
-        normal = draws.normal_later(question.size(site.study))
+        context = (*place, site.cohort.digest, self._taking_part.tobytes(), deviation)
+        chosen = Draws(self._secret, *context).sample(site, noise) & self._taking_part
         total = clipped_sum(question, site, chosen, batched=batched)
         # Cutting moves two sums no further apart, where an overflow would tell of the patients.
         room = fixed_point.LARGEST_TOTAL / sites / 2
-        noisy = normal()
+        total.clip(-room, room, out=total)
+        # The same noise on two sums would cancel in their difference. A slide that cannot be read,
+        # or another device, changes the sum and not the data's digest.
+        summed = hashlib.sha256(np.rint(total * fixed_point.ONE).astype("<i8").data).digest()
+        noisy = Draws(self._secret, *context, summed).normal(len(total))
         noisy *= deviation
-        return np.add(noisy, total.clip(-room, room, out=total), out=noisy)
+        return np.add(noisy, total, out=noisy)
 
     def _describe(
         self,

@@ -72,6 +72,7 @@ class Inbox:
     def open(self, header: Header, frames: Frames, plan: Plan, run: Run) -> list[Admitted]:
         """The questions that this site answers, if all of them are within the plan."""
         admitted, used = [], set[str]()
+        _check_holders(self._site.name, plan, self._policy)
         try:
             available = {**unpack_bundles(frames), **self._held}
             for asked in header.questions:
@@ -86,6 +87,8 @@ class Inbox:
         finally:
             # What the checks worked out must not pile up over rounds that are refused.
             self._site.without_patients.end_round()
+        if sum(available[digest].size for digest in used) > plan.most_bytes:
+            raise Refusal(Code.BEYOND_STUDY, "The round brings more arrays than the study needs.")
         self._held = {digest: available[digest] for digest in used}
         return admitted
 
@@ -177,6 +180,14 @@ def check_sites(sites: Sequence[str], site: str, agreement: Agreement, before: R
     for name in sorted(set(before.sites) - set(sites)):
         if not agreement.sites[name].may_be_left_behind:
             raise Refusal(Code.SITES, f"{name} has not consented to being left behind.")
+
+
+def _check_holders(site: str, plan: Plan, policy: Policy) -> None:
+    """A total over all sites has parts that only the holders of one modality add to."""
+    for name in plan.agreement.study.modalities:
+        holders = plan.roster.holders((name,))
+        if site in holders and len(holders) < policy.min_sites:
+            raise Refusal(Code.FLOORS, f"{len(holders)} of the sites hold {name}: under min_sites.")
 
 
 def _check_noise(question: Question, sites: int) -> None:

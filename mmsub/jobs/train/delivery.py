@@ -12,6 +12,7 @@ from mmsub.assessment.calibration import Calibration
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Attached, Question, Scope
+from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
 from mmsub.jobs.train.site_results import held_out_probabilities, shared_by, site_results
@@ -20,6 +21,7 @@ from mmsub.learning.training import FeatureSchema
 from mmsub.report.page import write_site_report
 from mmsub.study import Study
 from mmsub.trained.model_folder import FusedModel, load_model
+from mmsub.trained.sizes import check_sizes
 
 # What a site's own results still need, until they are written.
 _PENDING = "pending"
@@ -67,10 +69,7 @@ class Delivery(Question):
         names = self.modalities.keys()
         terms.require(self.held_out.keys() == names >= self.references.keys(), "these modalities")
         check_models(self.held_out, terms)
-        for name, digest in terms.agreement.reused.items():
-            terms.require(
-                name not in names or self.modalities[name].digest == digest, f"this {name} model"
-            )
+        check_reused(self.modalities, terms.agreement)
 
     def keep(self, site: Site) -> None:
         if site.folder is None:
@@ -96,6 +95,12 @@ class Delivery(Question):
         return {}
 
 
+def check_reused(modalities: Mapping[str, ArrayBundle], agreement: Agreement) -> None:
+    for name in modalities.keys() & agreement.reused.keys():
+        if modalities[name].digest != agreement.reused[name]:
+            raise Refusal(Code.BEYOND_STUDY, f"The {name} model is not the one that was approved.")
+
+
 def write_own_results(agreement: Agreement, folder: Path, open_site: Callable[[], Site]) -> None:
     """The site's report on a delivered model. A failure costs the report, and not the model."""
     if not (pending := folder / _PENDING).is_dir():
@@ -108,6 +113,10 @@ def write_own_results(agreement: Agreement, folder: Path, open_site: Callable[[]
             name: ArrayBundle.load(pending / name) if (pending / name).exists() else final
             for name, final in model.modalities.items()
         }
+        # Here, because a model can also come with the farewell, when no data is open.
+        terms, calibration = Terms(agreement, site), model.calibration.bundle()
+        check_sizes(model.modalities, model.fusion, calibration, model.references, terms)
+        check_models(held_out, terms)
         federated = held_out_probabilities(site, model, held_out)
         patients = ArrayBundle.load(pending / "_patients").meta
         results = site_results(
