@@ -60,7 +60,7 @@ def model_card(
         f"Prediction sets aim to hold the true class for {study.coverage:.0%} of each class's "
         "patients. That, and the figures below, hold only for patients like the cohort's.",
         "## Cohort",
-        f"Sites: {len(record['sites'])}. Fusion: {study.fusion.kind}."
+        f"Sites: {len(record['sites'])}{_lost(record)}. Fusion: {study.fusion.kind}."
         + (" Every count and figure on this card is noisy, for privacy." if private else ""),
         markdown_table(("Class", "Patients"), record["patients"].items()),
         markdown_table(("Modality", "Model", "Patients"), modalities),
@@ -127,6 +127,11 @@ def _prior(digest: str) -> str:
         f"The training started from the model with the digest `{digest}`. This model also "
         "reflects that one's patients, and no ε on this card covers them."
     )
+
+
+def _lost(record: Mapping[str, Any]) -> str:
+    lost = len(record.get("lost_at_round", ()))
+    return f", of which {lost} left in mid-run and had no part in the figures" if lost else ""
 
 
 def _pretrained(

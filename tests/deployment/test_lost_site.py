@@ -83,6 +83,8 @@ def test_two_sites_are_lost_and_the_others_stay_within_the_approved_epsilon(tria
     out = run(trial, "ABC", without=["D"])
     record = json.loads((out / "run.json").read_text())
     assert record["lost_at_round"] == {"E": 2, "D": 6}
+    assert "Sites: 5, of which 2 left" in (out / "model" / "MODEL_CARD.md").read_text()
+    assert "E was lost at round 2" in (out / "report.html").read_text()
     # The figures are over the 300 patients who are left, and not over the 500 who were counted.
     figures = record["metrics"]["all available"]
     assert figures["patients"] == pytest.approx(300, abs=60)

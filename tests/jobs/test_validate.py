@@ -19,6 +19,7 @@ from mmsub.federation.runner import SingleSite
 from mmsub.federation.site import Site
 from mmsub.federation.terms import Terms
 from mmsub.jobs.validate import Validate
+from mmsub.jobs.validate.across_sites import write_totals
 from mmsub.jobs.validate.questions import ModelQuestion, PrivateValidation
 from mmsub_simulation import evaluate, simulate
 from mmsub_simulation.hospitals import federate, open_gates
@@ -213,13 +214,15 @@ def test_subgroups_and_follow_up_change_no_prediction():
 
 
 @pytest.mark.parametrize("epsilon", [None, 4])
-def test_the_job_runs_through_the_gates_of_several_hospitals(shifted, model, epsilon):
+def test_the_job_runs_through_the_gates_of_several_hospitals(shifted, model, epsilon, tmp_path):
     data, _, local, _ = shifted
     study = mmsub.load_study(model.study, {"privacy.epsilon": epsilon})
     cohort = read_cohort(study, data, for_training=True)
     reused = {name: bundle.digest for name, bundle in model.modalities.items()}
     gates = open_gates(study, cohort, reused=reused, job="validate")
-    totals = federate(gates, Validate(model).run)
+    runner, totals = federate(gates, lambda runner: (runner, Validate(model).run(runner)))
+    accuracy = write_totals(tmp_path, runner, totals).split()[1]
+    assert f"right for {accuracy}" in (tmp_path / "report.html").read_text()
     found, expected = totals.figures["all available"], local.metrics["fusion"]
     for name in ("accuracy", "macro_auc"):
         assert found[name] == pytest.approx(expected[name], abs=0.05 if epsilon else 0.002)

@@ -14,7 +14,7 @@ from fastapi import HTTPException
 from flwr.app import Message
 from starlette.middleware.base import RequestResponseEndpoint
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mmsub._version import PROTOCOL
@@ -118,7 +118,7 @@ class FleetProxy:
         if protocol == PROTOCOL:
             response = await self._answer(box, call, request, call_next)
         else:
-            response = PlainTextResponse("The older of the two must upgrade mmsub.", 426)
+            response = JSONResponse({"detail": "The older of the two must upgrade mmsub."}, 426)
         response.headers[PROTOCOL_HEADER] = str(PROTOCOL)
         return response
 
