@@ -1,6 +1,6 @@
 """A hospital's folder: its keys, policy and approvals, and the patients that it may use."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,6 +105,23 @@ def _local_data(
         )
     labels = data.labels and data.labels.model_copy(update={"site_column": None})
     return data.model_copy(update={"labels": labels, "modalities": sources, "site_modalities": {}})
+
+
+def data_stamp(study: Study, data_file: Path) -> object:
+    """Differs once the data file, or anything that it names, has changed. It opens none of them."""
+
+    def paths_in(value: Any) -> Iterator[Path]:
+        if isinstance(value, Path):
+            yield from (value, *sorted(value.rglob("*")))
+        elif isinstance(value, dict | list | tuple):
+            for part in value.values() if isinstance(value, dict) else value:
+                yield from paths_in(part)
+
+    try:
+        paths = paths_in([data_file, load_data(data_file, study).model_dump()])
+        return [(path, (found := path.stat()).st_size, found.st_ctime_ns) for path in paths]
+    except OSError, MmsubError:
+        return object()
 
 
 def mismatches(card: SiteCard, cohort: Cohort, study: Study, policy: Policy) -> list[str]:

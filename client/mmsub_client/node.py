@@ -51,6 +51,7 @@ class Node:
         self._hospital, self._board, self._on_end = hospital, board, on_end
         self._gate: SiteGate | None = None
         self._asked = ""
+        self._read_ahead: set[str] = set()
         self._proposals = Proposals(hospital)
         # A site with a failing disk is waited for, like one that crashed.
         self._app = build_client_app(
@@ -63,7 +64,6 @@ class Node:
     def open_gate(self, fingerprint: str) -> SiteGate:
         """Read the patients and the policy as they are now."""
         self.close()
-        self._board.post(agreement=fingerprint, stage="reading the data", round=None, awaited=[])
         self._gate = SiteGate(self._hospital, fingerprint, self._board.post)
         log.info("Read %d patients.", len(self._gate.site.cohort))
         return self._gate
@@ -96,12 +96,12 @@ class Node:
         if hospital.end_mark_of(header.agreement).exists():
             raise Refusal(Code.ALREADY_ANSWERED, "The run is over.")
         is_open = gate and gate.agreement.fingerprint == header.agreement
-        if gate and is_open and (header.questions or gate.take_roll_call()):
+        if gate and is_open and (header.questions or gate.is_current):
             return gate
         try:
             return self.open_gate(header.agreement)
         except MmsubError as error:
-            self._board.post(stage="refused", note=str(error))
+            self._board.post(note=str(error))
             raise
 
     def _check_in(self, frames: Frames) -> Frames:
@@ -145,6 +145,7 @@ class Node:
                         self._board.post(links={_COORDINATOR: CONNECTED}, note="")
                         warned = None
                         while not until():
+                            self._prepare()
                             self._answer_next(fleet)
                             pause = _SHORTEST_PAUSE_SECONDS
                 except StoreError:
@@ -180,6 +181,16 @@ class Node:
             size <= Plan(hospital.approval(fingerprint).agreement).most_bytes
             for fingerprint in hospital.approved
         )
+
+    def _prepare(self) -> None:
+        """Read the patients for a new approval while the other sites decide."""
+        if self._gate:
+            return
+        tried, self._read_ahead = self._read_ahead, set(self._hospital.unfinished)
+        if new := self._read_ahead - tried:
+            # The roll call tries again, and reports it.
+            with suppress(MmsubError):
+                self.open_gate(min(new))
 
     def _announce_changes(self, stopped: threading.Event) -> None:
         """Signing in is the cue for a check-in. The node's own request may be held for a while."""

@@ -16,7 +16,7 @@ from mmsub.federation.wire import Frames
 from mmsub.jobs.base import job_of
 from mmsub.jobs.train.delivery import check_reused
 from mmsub.learning.base import model_of
-from mmsub_client.folder import Ending, HospitalFolder, read_local_cohort
+from mmsub_client.folder import Ending, HospitalFolder, data_stamp, read_local_cohort
 from mmsub_client.gate.gate import Gate
 from mmsub_client.gate.rules import check_sites, may_go_on, read_header
 from mmsub_client.gate.store import DiskStore, StoreError, drop_other_answers, save_ledger
@@ -40,6 +40,7 @@ class SiteGate(Gate):
     ) -> None:
         approval, profile = hospital.approval(fingerprint), hospital.profile
         agreement, study = approval.agreement, approval.agreement.study
+        self._stamp = data_stamp(study, profile.data)
         cohort, objections = hospital.examine(agreement)
         if objections:
             raise MmsubError("\n".join(["The approval no longer holds:", *objections]))
@@ -47,7 +48,7 @@ class SiteGate(Gate):
             check_device(study, profile.data, approved_with_gpu=approval.with_gpu)
             for name, inputs in cohort.inputs.items():
                 model_of(study, name).fetch_weights(name, inputs.weights, study)
-        self._hospital, self._post, self._is_new = hospital, post, True
+        self._hospital, self._post = hospital, post
         self.disk = DiskStore(hospital.store_folder)
         drop_other_answers(hospital.store_folder, hospital.unfinished)
         super().__init__(
@@ -58,16 +59,21 @@ class SiteGate(Gate):
             store=self.disk,
         )
 
-    def take_roll_call(self) -> bool:
-        """Whether it may stay open. If not, the policy or the files may have been mended since."""
+    @property
+    def is_current(self) -> bool:
+        """Whether it has today's policy, and today's patients or those that the run began with."""
         run = self.disk.ledger.latest(self.agreement.fingerprint)
-        has_begun = run is not None and run.data == self.site.cohort.digest
-        return self._is_new or (has_begun and self.policy == self._hospital.policy)
+        if self.policy != self._hospital.policy:
+            return False
+        if run and run.data == self.site.cohort.digest:
+            return True
+        return self._stamp == data_stamp(self.site.study, self._hospital.profile.data)
 
     def reply(self, frames: Frames) -> Frames:
-        header, self._is_new = read_header(frames), False
+        header = read_header(frames)
         number = header.number if header.questions else None
-        self._post(stage=header.stage or "roll call", round=number, awaited=[], note="")
+        stage, fingerprint = header.stage or "roll call", self.agreement.fingerprint
+        self._post(agreement=fingerprint, stage=stage, round=number, awaited=[], note="")
         if header.agreement == self.agreement.fingerprint:
             run = self.disk.ledger.latest(header.agreement)
             known = run and may_go_on(header.sites, self.site.name, self.agreement, run)

@@ -2,12 +2,13 @@
 
 import hashlib
 import shutil
+from contextlib import closing
 
 import pytest
 import yaml
 
 from benchmarks._consortium import StandingConsortium
-from benchmarks._synthetic import STUDY, write_hospitals
+from benchmarks._synthetic import STUDY, write_hospital, write_hospitals
 from mmsub._util.errors import MmsubError
 from mmsub.deployment.check_in import MAX_PROPOSAL_BYTES, Decision, Notice, Standing
 from mmsub.deployment.documents import Proposal
@@ -93,6 +94,23 @@ def test_only_an_approval_that_stands_lets_a_job_begin(coordinator, hospital):
     hospital.decline(agreement.fingerprint[:6].upper())
     assert offer(hospital, agreement) is Decision.DECLINED
     assert roll_call(hospital, agreement) is Code.NOT_APPROVED
+
+
+def test_patients_who_come_after_the_approval_are_read_at_the_roll_call(
+    coordinator, hospital, tmp_path
+):
+    data = write_hospital(tmp_path / "data", 0, 30)
+    Hospital.init(hospital.folder, coordinator.invitation_file, data=data)
+    approve(hospital, agreement := coordinator.propose())
+    header = Round([], agreement=agreement.fingerprint, roster=Roster(agreement)).header
+    with closing(Node(hospital, StatusWriter(hospital.folder, ""), print)) as node:
+        ahead = node.open_gate(agreement.fingerprint)
+        node.reply([header])
+        assert node._gate is ahead
+        for table in write_hospital(tmp_path / "more", 0, 40).parent.glob("*.csv"):
+            shutil.copy(table, data.parent)
+        node.reply([header])
+        assert len(node._gate.site.cohort) == 40
 
 
 def test_a_changed_key_must_be_confirmed_again(coordinator, hospital):

@@ -38,7 +38,7 @@ def test_a_year(year):
     validate(year, model)
     nodes = {name: year.processes[name] for name in "ABCDF"}
     decline(year)
-    train_on_new_patients_after_a_restart(year)
+    train_on_new_patients_after_a_restart(year, model)
     fetch_again(year, model)
     assert all(year.processes[name] is node and node.poll() is None for name, node in nodes.items())
     assert {name: year.starts[name] for name in "ABCDF"} == {**dict.fromkeys("ACDF", 1), "B": 2}
@@ -157,13 +157,13 @@ def decline(year):
     wait_until(lambda: not any(year.hospitals[name].overview().proposals for name in "CF"))
 
 
-def train_on_new_patients_after_a_restart(year):
+def train_on_new_patients_after_a_restart(year, model):
     year.kill(COORDINATOR)
     year.start(COORDINATOR, "--page", str(port := free_port()))
     for number, name in enumerate("ABCDEF"):
         if name != "E":
             write_hospital(year.folder / f"data{number}", number, PATIENTS + NEWCOMERS)
-    agreement = propose(year)
+    agreement = propose(year, "--prior", model)
     year.approve(agreement)
     # Of the earlier patients, only F's have enough of their budget left.
     trained_on = sum(read(year.ended(agreement) / "run.json")["patients"].values())
