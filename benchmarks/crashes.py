@@ -1,4 +1,4 @@
-"""Kills, cut links, full disks, flipped bits and restored backups, in runs at the default epsilon.
+"""Kills, cut links, full disks, flipped bits and restored backups, in runs at an epsilon of 8.
 
 After an error that names its cause, the benchmark does what the error says and goes on. `ratio` is
 the share of runs in which every party ends with the undisturbed run's model, bit for bit, no site
@@ -43,6 +43,7 @@ KINDS = ("kill", "link", "disk", "bit", "backup")
 SITES = ("A", "B", "C")
 _FAULTS_IN_A_RUN = 20
 _CUT_SECONDS = 0.1
+_WHOLE_BUDGET = {"privacy.epsilon": 8}
 
 
 class Calm(NamedTuple):
@@ -53,7 +54,7 @@ class Calm(NamedTuple):
 
 
 def enrol(folder: Path) -> Consortium:
-    """Three hospitals with two small tables. The privacy settings and policies are the defaults."""
+    """Three hospitals with two small tables, and the default policies."""
     generator = np.random.default_rng(0)
     patients = hospitals.draw_patients(generator)
     patients.to_csv(folder / "labels.csv", index=False)
@@ -74,7 +75,7 @@ def enrol(folder: Path) -> Consortium:
     model = {"kind": "linear", "private_steps": 4}
     sections = {name: {**section, "model": model} for name, section in sections.items()}
     study = {"classes": list(hospitals.CLASSES), "modalities": sections}
-    return Consortium(folder / "enrolled", study, sites, overrides=None, policy={})
+    return Consortium(folder / "enrolled", study, sites, overrides=_WHOLE_BUDGET, policy={})
 
 
 def run_calmly(trial: Trial) -> Calm:

@@ -186,9 +186,9 @@ def test_a_round_past_the_ledger_charges_the_study_in_full(begun, trial, hospita
         patch.setattr("mmsub_server.federation.Federation.call_roll", skipping_to(3))
         with pytest.raises(MmsubError, match=r"A did not answer \(BEHIND\)"):
             run(trial)
-    assert spent(hospital) == pytest.approx(7.2)
+    assert spent(hospital) == pytest.approx(8)
     assert run(trial, 3) == begun.replies
-    assert spent(hospital) == pytest.approx(7.2)
+    assert spent(hospital) == pytest.approx(8)
     assert "counts in full" in hospital.audit()
 
 
