@@ -118,7 +118,7 @@ def data_stamp(study: Study, data_file: Path) -> object:
                 yield from paths_in(part)
 
     try:
-        paths = paths_in([data_file, load_data(data_file, study).model_dump()])
+        paths = filter(Path.exists, paths_in([data_file, load_data(data_file, study).model_dump()]))
         return [(path, (found := path.stat()).st_size, found.st_ctime_ns) for path in paths]
     except OSError, MmsubError:
         return object()
