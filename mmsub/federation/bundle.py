@@ -36,8 +36,8 @@ class ArrayBundle:
 
     @property
     def size(self) -> int:
-        """In bytes. JSON takes up to 32 times its length once it is parsed."""
-        return sum(array.nbytes for array in self.arrays.values()) + 32 * len(self.label)
+        """In bytes. JSON takes up to about 48 times its length once it is parsed."""
+        return sum(array.nbytes for array in self.arrays.values()) + 48 * len(self.label)
 
     @cached_property
     def digest(self) -> str:
