@@ -13,8 +13,11 @@ from benchmarks._forks import warm_up
 from benchmarks._trial import Trial
 from benchmarks.crashes import enrol
 from mmsub._util.errors import MmsubError
+from mmsub.deployment.farewell import Farewell
 from mmsub.federation import fixed_point
+from mmsub.federation.agreement import Agreement
 from mmsub_client.client_app import build_client_app
+from mmsub_client.folder import Approval
 from mmsub_client.gate.store import DiskStore, StoreError, ledger_files, read_ledger
 from mmsub_client.site_gate import SiteGate, finish
 from mmsub_simulation.grid import LocalGrid
@@ -242,6 +245,18 @@ def test_a_changed_record_of_the_run_is_refused(trial):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"sites": []}))
     with pytest.raises(MmsubError, match="does not match its digest"):
         trial.coordinator.run()
+
+
+def test_a_model_that_comes_with_the_farewell_must_be_the_approved_one(finished, hospital):
+    model = finished.hospitals["A"].model
+    reused = dict.fromkeys(model.modalities, "0" * 64)
+    agreement = Agreement(**dict(hospital.agreement.model_dump(), reused=reused))
+    hospital.keep_approval(Approval(fingerprint=agreement.fingerprint, agreement=agreement))
+    farewell = Farewell(agreement=agreement.fingerprint, sites=(), rounds=0, contributors=())
+    refused = pytest.raises(MmsubError, match="not the one that was approved")
+    with closing(DiskStore(hospital.store_folder)) as store, refused:
+        finish(hospital, store, farewell.naming(model).frames(model))
+    assert hospital.model is None
 
 
 def test_a_site_keeps_its_answers_until_its_model_is_on_disk(trial, hospital, monkeypatch, caplog):

@@ -118,6 +118,15 @@ def test_a_node_that_died_in_mid_reply_gets_the_message_again(parties, grid, mon
     assert frames_of(reply_to(grid, tickets)) == frames
 
 
+def test_a_node_fetches_no_more_of_a_message_than_its_jobs_need(parties, grid):
+    tickets = ask(grid, "A", [bytes(2 * CHUNK_BYTES)], 10)
+    with pytest.raises(Unreachable, match="larger than any job"), node(parties, "A") as fleet:
+        fleet.receive(lambda size: size <= CHUNK_BYTES)
+    with node(parties, "A") as fleet:
+        fleet.send(Message(content_of([b"taken"]), reply_to=fleet.receive()))
+    assert frames_of(reply_to(grid, tickets)) == [b"taken"]
+
+
 def test_an_oversized_answer_is_refused_before_it_is_sent(parties, grid, monkeypatch):
     tickets = ask(grid, "A", [b"question"], 1000)
     with pytest.raises(Unreachable, match="413"), node(parties, "A") as fleet:
