@@ -27,8 +27,7 @@ modalities:
     patches_per_patient: 50
     model:
       kind: patches
-      # The paper's second way to pool. It chose majority_vote, which is 3 points worse on HIPT's
-      # features.
+      # The paper's second way to pool. It chose majority_vote, which does worse on HIPT's features.
       train_on: pooled
       pooling: mean_features
       hidden: []
