@@ -15,6 +15,8 @@ from typer.testing import CliRunner
 
 from mmsub import load_study
 from mmsub.cli import build_app
+from mmsub_client.hospital import Hospital
+from mmsub_server.coordinator import Coordinator
 from mmsub_simulation import simulate
 from mmsub_simulation.synthetic.hospitals import CLASSES
 from mmsub_simulation.synthetic.tables import write_cnv, write_patch_features
@@ -35,6 +37,7 @@ def run(*words):
 def follow(page, *, python=False, skip=()):
     """Run a page's commands in order, but for those with a word in `skip`."""
     text = (ROOT / page).read_text().replace("P017", "DEMO-A017")
+    text = text.replace("study.example.org", "127.0.0.1")
     for language, block in FENCED.findall(text):
         if language == "python" and python:
             exec(block, {})
@@ -184,3 +187,18 @@ def test_starting_from_your_own_files(demo, tmp_path):
     shutil.copy("cnv.txt.gz", "calls.txt")
     follow("docs/how-to/your-own-files.md", skip=["fetch"])
     assert (tmp_path / "run" / "model" / "model.json").exists()
+
+
+def test_enrolling_and_proposing(own_files, tmp_path):
+    """tests/deployment runs what needs a connection, in real processes."""
+    coordinator, hospital = "docs/how-to/coordinator.md", "docs/how-to/hospital.md"
+    follow(coordinator, skip=["add", "serve", "propose"])
+    shutil.copy("coordinator/invitation.json", ".")
+    follow(hospital, skip=["serve", "confirm", "approve", "recover"])
+    shutil.copy("hospital/card.json", "north.json")
+    for name in ("south", "east"):
+        Hospital.init(name, "invitation.json", name=name, data="data.yaml")
+        shutil.copy(f"{name}/card.json", f"{name}.json")
+    follow(coordinator, skip=["init", "serve", "--model"])
+    proposed = Coordinator("coordinator").overview().proposals
+    assert sorted(proposal.job for proposal in proposed) == ["survey", "train"]
