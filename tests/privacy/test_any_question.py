@@ -25,7 +25,7 @@ from mmsub.federation.question import Noise, PatientSum, Question, Scope, unflat
 from mmsub.federation.refusal import Refusal
 from mmsub.federation.site import Site
 from mmsub.federation.wire import Round
-from mmsub.jobs.base import Plan, job_names
+from mmsub.jobs.base import Plan, job_names, job_of
 from mmsub.privacy.mechanism import Draws
 from mmsub.privacy.policy import Policy
 from mmsub.study import load_study
@@ -252,7 +252,8 @@ def test_one_patient_decides_no_refusal_and_moves_no_answer_past_its_sensitivity
     for study, cohort in private_studies(synthetic, tmp_path):
         model = None
         for job in sorted(job_names(), key=lambda name: name != TRAIN):
-            digests = {n: own.digest for n, own in model.modalities.items()} if model else {}
+            takes_model = hasattr(job_of(Agreement.model_construct(job=job)), "model")
+            digests = {n: own.digest for n, own in model.modalities.items()} if takes_model else {}
             whole = OneSite(study, cohort, job, digests)
             plan = Plan(whole.agreement)
             try:
@@ -265,9 +266,7 @@ def test_one_patient_decides_no_refusal_and_moves_no_answer_past_its_sensitivity
                 continue
             else:
                 # A job that works on a finished model gets the one just trained.
-                (replace(plan.job, model=model) if hasattr(plan.job, "model") else plan.job).run(
-                    whole
-                )
+                (replace(plan.job, model=model) if takes_model else plan.job).run(whole)
             donors = defaultdict(list, noise=noises)
             for question in whole.asked:
                 for name, value in question:
