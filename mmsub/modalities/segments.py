@@ -6,7 +6,7 @@ import numpy as np
 
 from mmsub._util.arrays import Floats, Integers, Mask
 from mmsub.inputs import Inputs
-from mmsub.modalities.cnv.builds import STRIDE, Build
+from mmsub.modalities.cnv.builds import STRIDE, Build, load_build
 from mmsub.modalities.cnv.features import measurable_arms
 from mmsub.modalities.cnv.genes import Genes, find_genes, gene_table
 from mmsub.modalities.cnv.profiles import Profile
@@ -29,13 +29,15 @@ _AMPLITUDES = (_LOWEST, -0.8, -0.5, -0.3, -0.15, -0.05, 0.05, 0.15, 0.3, 0.5, 0.
 _PERCENTILES = (1, 5, 25, 75, 95, 99)
 _WINDOW, _CLUSTER_SIZES = 10 * _MEGABASE, (1, 2, 3, 5, 10, 100)
 _COUNT = (0, 5)
+# Closer genes share a segment in all but a few patients, whom their difference would single out.
+_CLOSEST_GENES = 2 * _MEGABASE
 
 
 class Segments(Modality):
     """Each sample's log2 ratios are centred on its own median.
 
     Attributes:
-        genes: Genes whose amplitude is a feature.
+        genes: Genes whose amplitude is a feature. One stands for later ones within 2 Mb of it.
     """
 
     source_type = CopyNumberSource
@@ -53,13 +55,21 @@ class Segments(Modality):
     def feature_ranges(self) -> Floats:
         return np.array(list(self._ranges().values()), dtype=np.float64)
 
+    def _spaced_genes(self) -> Genes:
+        """By one build, so that sites with either have the same features."""
+        kept: dict[str, int] = {}
+        for gene, place in zip(self.genes, _places(self.genes, load_build("hg38")), strict=True):
+            if place < 0 or all(abs(place - other) >= _CLOSEST_GENES for other in kept.values()):
+                kept[gene] = place
+        return tuple(kept)
+
     def _ranges(self) -> dict[str, tuple[float, float]]:
         arms = measurable_arms()
         return {
             **{f"{arm} mean log2 ratio": (-1.2, 1.2) for arm in arms},
             **{f"{arm} highest gain (root)": (0, 1.75) for arm in arms},
             **{f"{arm} deepest loss (root)": (0, 1.5) for arm in arms},
-            **{f"{gene} amplitude (asinh)": (-3, 3) for gene in self.genes},
+            **{f"{gene} amplitude (asinh)": (-3, 3) for gene in self._spaced_genes()},
             **{
                 f"segments of {least} to {most} Mb at {low} to {high} (log)": _COUNT
                 for low, high in pairwise(_STATES)
@@ -81,12 +91,17 @@ class Segments(Modality):
         from mmsub.modalities.cnv.segment_files import read_amplitudes
 
         build, profiles = read_amplitudes(source, reading)
-        genes = np.full(len(gene_table()), -STRIDE)
-        genes[build.placed] = build.places
-        measure = _Measurer(build, genes[find_genes(self.genes)])
+        measure = _Measurer(build, _places(self._spaced_genes(), build))
         ranges = self.feature_ranges()
         features = np.reshape([measure(own) for own in profiles.values()], (-1, len(ranges)))
         return Inputs(list(profiles), features.clip(*ranges.T), self.feature_names())
+
+
+def _places(genes: Genes, build: Build) -> Integers:
+    """A gene that the build lacks lies before the genome."""
+    places = np.full(len(gene_table()), -STRIDE)
+    places[build.placed] = build.places
+    return places[find_genes(genes)]
 
 
 class _Measurer:

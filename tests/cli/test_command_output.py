@@ -18,9 +18,10 @@ def model(demo, tmp_path_factory):
 
 def test_a_model_folder_stands_in_for_its_study(model, synthetic_files):
     study, data = synthetic_files
-    expected = mmsub("check", study, "--data", data)
+    expected = mmsub("check", model, "--data", data)
     assert "No problems found" in expected
-    assert mmsub("check", model, "--data", data) == expected
+    # The sections after the usable patients are about a training, which a model has behind it.
+    assert mmsub("check", study, "--data", data).split("\n\n")[0] == expected.split("\n\n")[0]
     assert mmsub("check", model.parent, "--data", data) == expected
     with pytest.raises(MmsubError, match="names no slides"):
         mmsub("slides", model, "--data", data)

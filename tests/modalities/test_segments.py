@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from mmsub.modalities.cnv.genes import UNMEASURED, gene_table
+from mmsub.modalities.segments import Segments
 
 TABLE = gene_table()
 GENES = {"genes": ["ERBB2", "MYC"]}
@@ -123,3 +124,8 @@ def test_calls_from_real_segments_agree_with_the_cohorts_own(read, shared_data):
     ours, theirs = (np.array(cohort.inputs["cnv"].details) for cohort in (ours, theirs))
     same = np.sign(ours) == np.sign(theirs)
     assert (same & (ours != UNMEASURED))[theirs != UNMEASURED].mean() > 0.99
+
+
+def test_of_two_neighbouring_genes_only_the_first_has_an_amplitude():
+    names = Segments(kind="segments", genes=("KRT17", "MYC", "KRT14")).feature_names()
+    assert [name.split()[0] for name in names if "amplitude" in name] == ["KRT17", "MYC"]

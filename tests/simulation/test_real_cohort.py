@@ -41,15 +41,15 @@ def sizes(cohort):
     return {name: len(inputs) for name, inputs in cohort.inputs.items()}
 
 
-def test_probabilities_and_sets_can_be_trusted(cohort, monkeypatch):
+def test_probabilities_and_sets_can_be_trusted(data, cohort, monkeypatch):
     # One site gives the same model as 31, in half the time.
     monkeypatch.setattr(evaluation, "read_cohort", lambda *_, **__: replace(cohort, sites=None))
-    found = evaluation.evaluate(STUDY, {}).metrics["combinations"]
+    found = evaluation.evaluate(STUDY, data).metrics["combinations"]
     fused = found["all available"]
     assert fused["calibration_error"] <= 0.04 and fused["confident_accuracy"] >= 0.91
     assert 0.88 <= fused["sets"]["coverage"] <= 0.93 and fused["sets"]["mean_size"] < 1.5
     assert min(fused["sets"]["class_coverage"].values()) >= 0.83
-    assert min(found[name]["sets"]["coverage"] for name in STUDY.modalities) >= 0.86
+    assert min(found[name]["sets"]["coverage"] for name in cohort.inputs) >= 0.86
 
 
 def test_the_auc_from_totals_is_scikit_learns(cohort, outcome):

@@ -21,7 +21,7 @@ STUDY = load_study("tcga_brca")
 
 @pytest.fixture(scope="module")
 def cohort(shared_data):
-    return read_cohort(STUDY, shared_data / "tcga_brca" / "data.yaml", for_training=True)
+    return read_cohort(STUDY, shared_data / "tcga_brca" / "data_segments.yaml", for_training=True)
 
 
 @pytest.fixture(scope="module")
