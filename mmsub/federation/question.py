@@ -199,8 +199,10 @@ class PatientSum(Question):
     def answer(self, site: Site) -> Arrays:
         total = np.zeros(self.size(site.study))
         for block in self.rows(site, site.members("all")):
-            unformed = isinstance(block, UnformedRows)
-            total += block.weighted_sum(np.ones(len(block))) if unformed else block.sum(axis=0)
+            if isinstance(block, UnformedRows):
+                total += block.weighted_sum(np.ones(len(block)))
+            else:
+                total += block.sum(axis=0)
         return unflatten(total, self.shapes(site.study))
 
 
