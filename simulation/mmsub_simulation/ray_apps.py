@@ -27,9 +27,10 @@ class _NodeStore(SiteStore):
     """Any worker may get a node's next message, so its ledger travels in the node's state."""
 
     def __init__(self, state: RecordDict) -> None:
+        super().__init__()
         self._state = state
-        kept = state.config_records.get("ledger")
-        self.ledger = Ledger.model_validate_json(str(kept["json"])) if kept else Ledger()
+        if kept := state.config_records.get("ledger"):
+            self.ledger = Ledger.model_validate_json(str(kept["json"]))
 
     def record(self, describe: Describe) -> None:
         self._state["ledger"] = ConfigRecord({"json": self.ledger.model_dump_json()})

@@ -117,6 +117,7 @@ def test_a_large_answer_after_long_work_signs_in_again(parties, start, monkeypat
     tickets, frames = ask(grid, "A", [b"question"], CHUNK_BYTES), [os.urandom(CHUNK_BYTES)]
     with node(parties, "A") as fleet, httpx.Client(verify=trusting(parties)) as fresh:
         message = fleet.receive()
+        fresh.headers = fleet._client._client.headers
         fleet._client._client = fresh
         monkeypatch.setattr("mmsub_client.flower_internals.HOLD_SECONDS", 0)
         fleet.send(Message(content_of(frames), reply_to=message))

@@ -12,6 +12,7 @@ from flwr.app import Context, RecordDict
 from benchmarks._consortium import all_have, model_difference
 from benchmarks._stock import APPS, environment, flwr, start_stock, wait_for_port
 from mmsub.jobs.train.stages import train
+from mmsub.study import load_study
 from mmsub.trained.model_folder import load_model
 from mmsub_server.federation import Federation
 from mmsub_simulation import ray_apps
@@ -33,8 +34,8 @@ def test_the_apps_load_and_build(app, tmp_path, monkeypatch):
     assert list(tmp_path.glob("*.fab"))
 
 
-def test_any_of_rays_workers_can_take_a_sites_next_message(study, split, simulated, monkeypatch):
-    workers = [ray_apps._gates.__wrapped__(str(study), str(split[1]), 1) for _ in range(2)]
+def train_on_two_workers(study, data, monkeypatch):
+    workers = [ray_apps._gates.__wrapped__(study, str(data), 1) for _ in range(2)]
     generator = random.Random(0)
     monkeypatch.setattr(ray_apps, "_gates_of", lambda context: generator.choice(workers))
 
@@ -45,7 +46,18 @@ def test_any_of_rays_workers_can_take_a_sites_next_message(study, split, simulat
     grid = LocalGrid({100 + partition: node(partition) for partition in range(3)})
     federation = Federation(grid, workers[0][0].agreement)
     federation.call_roll()
-    assert train(federation).model.fusion.digest == load_model(simulated).fusion.digest
+    return train(federation)
+
+
+def test_any_of_rays_workers_can_take_a_sites_next_message(study, split, simulated, monkeypatch):
+    outcome = train_on_two_workers(study, split[1], monkeypatch)
+    assert outcome.model.fusion.digest == load_model(simulated).fusion.digest
+
+
+def test_rays_workers_keep_every_patient_in_a_private_run(study, split, monkeypatch):
+    outcome = train_on_two_workers(load_study(study, {"privacy.epsilon": 8}), split[1], monkeypatch)
+    patients = sum(len(g.site.cohort) for g in ray_apps._gates_of(None))
+    assert outcome.training.inventory.classes.sum() == pytest.approx(patients, rel=0.25)
 
 
 @slow

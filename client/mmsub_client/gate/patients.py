@@ -56,7 +56,8 @@ class PatientLists:
         return frozenset(n for n in names if (held := self.get(n)) is None or patient in held)
 
     def _read(self, name: str) -> Hashes | None:
-        assert self._folder
+        if self._folder is None:
+            return None
         path = self._folder / "patients" / name
         content = path.read_bytes() if path.is_file() else b""
         if self._digest(b"list " + content).hex() != name:
