@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from mmsub._util.arrays import Array
 from mmsub._util.errors import MmsubError
@@ -47,11 +47,9 @@ class ArrayBundle:
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
-        path.touch()
-        usual_mode = path.stat().st_mode
-        save_file(self.arrays, path, metadata={"meta": json.dumps(self.meta, sort_keys=True)})
-        # safetensors makes a file that only its owner can read, whatever the umask.
-        path.chmod(usual_mode)
+        # `save_file` would ignore the umask, and hide a full disk in an error of its own.
+        metadata = {"meta": json.dumps(self.meta, sort_keys=True)}
+        path.write_bytes(save(self.arrays, metadata=metadata))
 
     @classmethod
     def load(cls, path: Path) -> ArrayBundle:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from safetensors import SafetensorError
 
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
@@ -140,10 +139,7 @@ def save_bundles(folder: Path, bundles: Mapping[str, ArrayBundle]) -> dict[str, 
     folder.mkdir()
     for name, bundle in bundles.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        try:
-            bundle.save(folder / f"{name}.safetensors")
-        except SafetensorError as error:
-            raise OSError(f"Cannot write in {folder.parent}: {error}") from None
+        bundle.save(folder / f"{name}.safetensors")
     return array_digests(folder)
 
 

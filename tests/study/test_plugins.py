@@ -78,7 +78,7 @@ def test_the_plug_in_of_the_how_to_works_from_outside_the_package(files, finishe
     installed.mkdir()
     (installed / "METADATA").write_text("Name: mmsub-mutations\nVersion: 1.0\n")
     (installed / "entry_points.txt").write_text(
-        "[mmsub.modalities]\nmutations = mmsub_mutations:Mutations\n"
+        "[mmsub.modalities]\nmutations = mmsub_mutations:GeneLists\n"
     )
 
     study, data = files("clinical")

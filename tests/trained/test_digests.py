@@ -1,10 +1,13 @@
+import errno
 import os
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
 from mmsub._util.errors import MmsubError
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.jobs.train.stages import write_results
 from mmsub.trained.model_folder import load_model
 from mmsub.trained.run_state import load_earlier
@@ -57,3 +60,9 @@ def test_a_model_is_on_disk_before_it_has_its_name(results, tmp_path, monkeypatc
     model.save(folder)
     assert not any(synced[path.stat().st_ino] for path in (folder, *folder.rglob("*")))
     assert all(synced[parent.stat().st_ino] for parent in folder.parents[:2])
+
+
+def test_a_full_disk_keeps_its_error_number_so_that_a_site_can_tell():
+    with pytest.raises(OSError) as caught:
+        ArrayBundle({"weights": [1.0]}).save(Path("/dev/full"))
+    assert caught.value.errno == errno.ENOSPC
