@@ -17,8 +17,10 @@ from unittest.mock import patch
 from benchmarks._consortium import COORDINATOR, Consortium
 from benchmarks._forks import Fork, command_line, fork_superlink
 from benchmarks._relay import Relay
+from mmsub._util.errors import MmsubError
 from mmsub.cli import main
 from mmsub_client.flower_internals import Fleet
+from mmsub_client.gate.store import read_ledger
 from mmsub_client.hospital import Hospital
 from mmsub_server.coordinator import Coordinator
 
@@ -155,6 +157,14 @@ class Trial:
         elif cause == "a bad record of the run":
             shutil.rmtree(self.coordinator.folder / "runs")
         self.start(party)
+
+    def recover_if_told_to(self, name: str) -> None:
+        """A fault after a site's last answer shows only when its ledger is next read."""
+        try:
+            read_ledger(self.hospitals[name].store_folder)
+        except MmsubError:
+            self.errors.append(cause := "a bad ledger or audit log")
+            self.hospitals[name].recover(officer="the benchmark", reason=cause)
 
     def _said(self, party: str) -> str:
         return self._output[party][self._since_start[party] :]

@@ -211,6 +211,7 @@ def failures(trial: Trial, calm: Calm) -> set[str]:
     if same != [True] * (len(SITES) + 1):
         found.add("wrong_model")
     for name, hospital in trial.hospitals.items():
+        trial.recover_if_told_to(name)
         sent, epsilon = set(trial.sent(name)), calm.epsilon[name]
         if sent != epsilon.keys():
             found.add("other_answers")
