@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import json
 import pkgutil
 
 import benchmarks
@@ -12,4 +11,5 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("name", choices=names)
 parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the benchmark's own options")
 options = parser.parse_args()
-print(json.dumps(importlib.import_module(f"benchmarks.{options.name}").run(options.arguments)))
+module = importlib.import_module(f"benchmarks.{options.name}")
+print(benchmarks.last_line(module.run(options.arguments)))

@@ -1,7 +1,4 @@
-"""The default study's held-out figures on TCGA-BRCA, 10-fold, as means over seeds.
-
-There is no peer to time. `ratio` is the paper's shortfall from a perfect macro-AUC over ours.
-"""
+"""The default study's held-out figures on TCGA-BRCA, 10-fold, as means over seeds."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +19,6 @@ from mmsub_simulation.evaluation import evaluate
 from mmsub_simulation.hospitals import federate, open_gates
 from mmsub_simulation.outer_folds import outer_folds
 
-_PAPER_MACRO_AUC = 0.9153
 _FEW_FIELDS = ("er_status", "pr_status", "her2_status", "age")
 
 
@@ -102,5 +98,4 @@ def run(arguments: list[str]) -> dict[str, Any]:
         runs = pd.DataFrame([CASES[case](options.cohort, seed) for seed in options.seeds])
         print(case, runs.set_axis(options.seeds).round(4).to_string(), sep="\n", flush=True)
         results[case] = runs.mean().round(4).to_dict()
-    auc = results.get("by_patient", {}).get("macro_auc")
-    return {**results, "ratio": auc and round((1 - _PAPER_MACRO_AUC) / (1 - auc), 2)}
+    return results

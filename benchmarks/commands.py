@@ -1,4 +1,4 @@
-"""Commands as whole processes, on TCGA-BRCA. `ratio` is five simulations over one evaluation."""
+"""Commands as whole processes, on TCGA-BRCA."""
 
 import tempfile
 from pathlib import Path
@@ -31,8 +31,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
             "predict_one": cost_of(*predict, "--data", _one_patient(cohort, folder)),
             "predict_all": cost_of(*predict, *data),
         }
-    ratio = 5 * costs["simulate"].seconds / costs["evaluate"].seconds
-    return {**{name: cost._asdict() for name, cost in costs.items()}, "ratio": round(ratio, 2)}
+    return {name: cost._asdict() for name, cost in costs.items()}
 
 
 def _one_patient(cohort: Path, folder: Path) -> Path:

@@ -1,8 +1,8 @@
 """Kills, cut links, full disks, flipped bits and restored backups, in runs at an epsilon of 8.
 
-After an error that names its cause, the benchmark does what the error says and goes on. `ratio` is
-the share of runs in which every party ends with the undisturbed run's model, bit for bit, no site
-sent an answer that it did not send in that run, and no ledger shows less epsilon than was sent.
+After an error that names its cause, the benchmark does what the error says and goes on. A run is
+sound if every party ends with the undisturbed run's model, bit for bit, no site sent an answer
+that it did not send in that run, and no ledger shows less epsilon than was sent.
 """
 
 import argparse
@@ -263,9 +263,9 @@ def run(arguments: list[str]) -> dict[str, Any]:
     return {
         "epsilon": epsilon,
         "runs": runs,
+        "sound_runs": good,
         "faults": struck,
         "errors": errors,
         **failed,
         "cpu_seconds": round(sum(os.times()[:4])),
-        "ratio": good / runs,
     }

@@ -1,7 +1,7 @@
 """TCGA-BRCA across five deployed hospitals with unlike modalities, over a slow network.
 
 The time runs from starting all six commands until the last has exited, so it includes their
-imports and reading the data. `ratio` is the target's time over the slower of the two studies.
+imports and reading the data.
 """
 
 import argparse
@@ -22,7 +22,6 @@ from benchmarks._consortium import (
 from benchmarks._relay import Relay
 from mmsub_simulation.simulation import simulate
 
-TARGET_SECONDS = 60
 FIVE_HOSPITALS = {
     "North": ("cnv", "clinical", "image"),
     "South": ("cnv", "clinical"),
@@ -48,7 +47,6 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "latency_ms_each_way": options.latency,
         "trusted_coordinator": exact,
         "default_privacy": private,
-        "ratio": TARGET_SECONDS / max(exact["seconds"], private["seconds"]),
     }
 
 

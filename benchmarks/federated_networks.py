@@ -1,7 +1,4 @@
-"""Three networks on TCGA-BRCA: across its 31 hospitals, and pooled with the same settings.
-
-There is no peer. `ratio` is the lowest federated macro-AUC over the pooled one.
-"""
+"""Three networks on TCGA-BRCA: across its 31 hospitals, and pooled with the same settings."""
 
 from typing import Any
 
@@ -33,5 +30,4 @@ def run(arguments: list[str]) -> dict[str, Any]:
             for way in ("pooled", "federated")
         }
         print(name, results[name], flush=True)
-    ratios = [r["federated"]["macro_auc"] / r["pooled"]["macro_auc"] for r in results.values()]
-    return {**results, "ratio": round(min(ratios), 4)}
+    return results

@@ -37,6 +37,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "same_edges": np.array_equal(ours["edge_index"], theirs["edge_index"]),
         "peer_seconds": round(peer_seconds, 2),
         "seconds": round(seconds, 3),
+        "peer": "tiatoolbox",
         "ratio": round(peer_seconds / seconds),
         "megabytes_at_100000": peak_megabytes([sys.executable, "-c", large]),
     }

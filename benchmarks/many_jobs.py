@@ -1,8 +1,7 @@
 """Memory and open files of each standing process over many jobs, and an idle node's CPU time.
 
 Three synthetic hospitals with a large budget approve surveys and validations in turn, with a
-training as every tenth job. The first ten jobs warm the processes up, and are not counted. `ratio`
-is the target of 1% of a core over the busiest idle node's share.
+training as every tenth job. The first ten jobs warm the processes up, and are not counted.
 """
 
 import argparse
@@ -50,8 +49,4 @@ def run(arguments: list[str]) -> dict[str, Any]:
                 name: 100 * (cpu_seconds(process) - before[name]) / _IDLE_SECONDS
                 for name, process in processes.items()
             }
-    return {
-        "megabytes_and_open_files_by_jobs_done": seen,
-        "idle_percent_of_a_core": idle,
-        "ratio": 1 / max(0.01, *(idle[name] for name in data)),
-    }
+    return {"megabytes_and_open_files_by_jobs_done": seen, "idle_percent_of_a_core": idle}

@@ -1,7 +1,6 @@
 """A small private study on TCGA-BRCA: 250 patients dealt to three sites, scored on the others.
 
-Each draw is one whole training through the sites' gates. `ratio` is the shortfall from a perfect
-macro-AUC of the case `small`, over that of `exact`, which has no noise.
+Each draw is one whole training through the sites' gates.
 """
 
 from collections.abc import Callable
@@ -145,5 +144,4 @@ def run(arguments: list[str]) -> dict[str, Any]:
         runs = pd.DataFrame(draws, index=options.seeds).astype(float)
         print(case, runs.round(3).to_string(), sep="\n", flush=True)
         results[case] = runs.mean().round(4).to_dict()
-    noisy, exact = (results.get(case, {}).get("macro_auc") for case in ("small", "exact"))
-    return {**results, "ratio": noisy and exact and round((1 - noisy) / (1 - exact), 2)}
+    return results

@@ -1,6 +1,6 @@
 """How time and memory grow with patients, sites, features and modalities, on made-up tables.
 
-There is no peer. `ratio` is the worst case's growth in size over its growth in time.
+`growth` is the worst case's growth in time over its growth in size.
 """
 
 import json
@@ -41,8 +41,8 @@ def run(arguments: list[str]) -> dict[str, Any]:
         results[name] = {**cost._asdict(), "rounds": record["rounds"], "megabytes_sent": megabytes}
         print(name, results[name], flush=True)
     base = results["base"]["seconds"]
-    ratios = [size * base / results[n]["seconds"] for n, (_, size) in cases.items() if size > 1]
-    return {**results, "ratio": round(min(ratios), 2)}
+    growths = [results[n]["seconds"] / base / size for n, (_, size) in cases.items() if size > 1]
+    return {**results, "growth": round(max(growths), 2)}
 
 
 def _write_study(

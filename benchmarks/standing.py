@@ -1,7 +1,7 @@
 """The default private study on TCGA-BRCA, at five hospitals that are already connected.
 
 The time runs from the last approval until every hospital has confirmed that it has the model. It
-includes reading each hospital's files. `ratio` is the target's time over it.
+includes reading each hospital's files.
 """
 
 import argparse
@@ -16,8 +16,6 @@ import psutil
 from benchmarks._consortium import StandingConsortium, free_port, split_data
 from benchmarks._relay import Relay
 from benchmarks.deployment import FIVE_HOSPITALS
-
-TARGET_SECONDS = 10
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
@@ -45,7 +43,6 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "rounds": rounds,
         "seconds": seconds,
         "cpu_seconds_of_all_parties": spent,
-        "ratio": TARGET_SECONDS / seconds,
     }
 
 

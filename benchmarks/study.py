@@ -24,7 +24,6 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "rounds": record["rounds"],
         "most_bytes_from_a_site": max(record["bytes_sent"].values()),
         "epoch_seconds": round(epoch, 2),
-        "ratio": round(epoch / ours.seconds, 2),
     }
 
 

@@ -83,4 +83,5 @@ def run(arguments: list[str]) -> dict[str, Any]:
             if total != expected:
                 raise RuntimeError(f"{name} read other calls than were written")
             result |= {f"{name}_seconds": round(seconds, 2), f"{name}_peak_mb": peak}
-    return result | {"ratio": round(result["pandas_seconds"] / result["mmsub_seconds"], 2)}
+    ratio = round(result["pandas_seconds"] / result["mmsub_seconds"], 2)
+    return result | {"peer": "pandas", "ratio": ratio}

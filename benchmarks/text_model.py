@@ -1,7 +1,6 @@
 """BERT fine-tuned on TCGA-BRCA's clinical records, beside the MLP on the same held-out fold.
 
 The hospitals are dealt into a few sites, because each site sends all 109 million weights a round.
-`ratio` is the text model's macro-AUC over the MLP's.
 """
 
 from typing import Any
@@ -31,11 +30,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "rounds": options.rounds,
         "mixed_precision": True,
     }
-    results = {
+    return {
         name: score_alone("clinical", model, data, folds=5, only_folds=[0])
         for name, model in (("mlp", "mlp"), ("text", text))
-    }
-    return {
-        **results,
-        "ratio": round(results["text"]["macro_auc"] / results["mlp"]["macro_auc"], 3),
     }

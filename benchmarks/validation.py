@@ -1,7 +1,4 @@
-"""`validate` on TCGA-BRCA: what recalibration mends, and its time beside `predict`.
-
-`ratio` is the lowest of `predict`'s processor time over `validate`'s, without follow-up.
-"""
+"""`validate` on TCGA-BRCA: what recalibration mends, and its time beside `predict`."""
 
 import os
 import tempfile
@@ -50,9 +47,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     if options.repeats:
         with tempfile.TemporaryDirectory() as name:
             _train(cohort).save(Path(name) / "model")
-            times = _times(options.cohort, Path(name), options.repeats)
-        ratio = min(own["predict"] / own["validate"] for own in times.values())
-        found |= {"seconds": times, "ratio": round(ratio, 2)}
+            found["seconds"] = _times(options.cohort, Path(name), options.repeats)
     return found
 
 
