@@ -19,6 +19,7 @@ from mmsub.readers.matrices import (
     annotation_columns,
     disagreement,
     find_patients,
+    note_skipped,
     open_matrix,
     patients_of,
     read_blocks,
@@ -110,7 +111,9 @@ def read_numbers(table: NumberTable, source: NumbersSource, reading: Reading) ->
             are_samples = heading_key(sheet.headings[column]) not in PATIENT_HEADINGS
             names, samples, values = _read_rows(sheet, column, table, source)
         else:
-            names, samples, values = _read_columns(sheet, annotation_columns(sheet), table, source)
+            text = annotation_columns(sheet)
+            note_skipped((sheet.headings[at] for at in text if at), reading)
+            names, samples, values = _read_columns(sheet, text, table, source)
         rows_of = patients_of(samples, origin, reading, is_sample=are_samples)
 
     reading.check_allowed(names, origin)

@@ -13,7 +13,7 @@ import numpy as np
 from mmsub._util.arrays import Array
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import progress
-from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS
+from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEADINGS
 from mmsub.readers.reading import Reading
 from mmsub.readers.records import check_id
 from mmsub.readers.rows import Sheet, limited_blocks, open_sheet, split_rows
@@ -247,6 +247,13 @@ def annotation_columns(sheet: Sheet, words: Collection[str] = ()) -> list[int]:
         for column, heading in enumerate(sheet.headings[: sheet.named_width])
         if heading_key(heading) in GENE_ANNOTATIONS or is_summary(heading) or holds_text(column)
     ]
+
+
+def note_skipped(headings: Iterable[str], reading: Reading) -> None:
+    """Of skipped columns, name those that the user may have meant as samples."""
+    usual = {*GENE_ANNOTATIONS, *FEATURE_HEADINGS, *ROW_NUMBER_HEADINGS}
+    if others := [heading for heading in headings if heading_key(heading) not in usual]:
+        reading.note(f"These columns are skipped as text or summaries: {some(others, 20)}.")
 
 
 def find_patients(

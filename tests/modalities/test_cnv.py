@@ -2,7 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from mmsub.data.data_file import load_data
+from mmsub.data.loading import read_files
 from mmsub.modalities.cnv.genes import UNMEASURED, gene_table
+from mmsub.study import load_study
 
 TABLE = gene_table()
 ERBB2 = TABLE.symbols.index("ERBB2")
@@ -158,3 +161,27 @@ def test_two_samples_of_a_patient_must_agree(read, refusal, calls):
 )
 def test_a_bad_row_is_named(refusal, calls, row, cause):
     assert cause in refusal("cnv", tsv(calls).replace("\n", f"\n{row}\n", 1))
+
+
+def skipped_notes(tmp_path, kind, content):
+    path = tmp_path / "table.txt"
+    path.write_text(content)
+    study = load_study({"classes": ["A", "B"], "modalities": {kind: {}}})
+    data = load_data({"modalities": {kind: {"path": path}}}, study)
+    found = read_files(study, data, for_training=False)
+    assert found.cohort.patients == ["P1", "P2", "P3"]
+    return [note for note in found.modalities[kind].notes if "columns" in note]
+
+
+@pytest.mark.parametrize(
+    "form", ["cBioPortal", "GISTIC2", "Xena", "GCT", "genes in the last column", "row numbers", "R"]
+)
+def test_the_usual_columns_of_names_and_annotations_get_no_note(tmp_path, calls, form):
+    assert skipped_notes(tmp_path, "cnv", FORMS[form](calls)) == []
+
+
+@pytest.mark.parametrize("kind", ["cnv", "table"])
+def test_a_skipped_column_that_could_be_a_sample_is_named(tmp_path, calls, kind):
+    table = annotated(calls, Cytoband=TABLE.cytobands).assign(P4="see below", Total=0)
+    (note,) = skipped_notes(tmp_path, kind, tsv(table))
+    assert note == "These columns are skipped as text or summaries: 'P4', 'Total'."

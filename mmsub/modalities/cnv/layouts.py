@@ -19,6 +19,7 @@ from mmsub.readers.headings import ID_HEADINGS, PATIENT_HEADINGS, ROW_NUMBER_HEA
 from mmsub.readers.matrices import (
     GENE_HEADINGS,
     annotation_columns,
+    note_skipped,
     patients_of,
     read_blocks,
     select_columns,
@@ -179,7 +180,6 @@ class GeneReader:
                     f"{sheet.origin} has no column of numbers. If it writes calls as words, the "
                     "study must list them under `words`."
                 )
-            self.reading.note(f"These columns are not samples: {some(sheet.headings[:count], 20)}.")
         labels, held = self._grid(sheet, count, skip_rows)
         if sizes and sizes[0] != len(labels):
             raise MmsubError(
@@ -188,6 +188,7 @@ class GeneReader:
             )
         naming = [at for at in range(count) if heading_key(sheet.headings[at]) in GENE_HEADINGS]
         names = [[cells[column] for cells in labels] for column in naming or [0]]
+        note_skipped(sheet.headings[0 if naming else 1 : count], self.reading)
         samples = sheet.headings[count : sheet.named_width]
         return FileValues(names, samples, patients_of(samples, sheet.origin, self.reading), held)
 
