@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks._consortium import THREE_HOSPITALS, Consortium, free_port, split_data
+from benchmarks._flare import add_flare_option, flare_python
 from benchmarks._rounds_ours import Echo
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import ask
@@ -22,7 +23,7 @@ from mmsub_simulation.synthetic.study import write_study
 
 def flare_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks {name}", description=description)
-    parser.add_argument("--flare-python", help="a Python with nvflare; by default one is installed")
+    add_flare_option(parser)
     return parser
 
 
@@ -66,12 +67,7 @@ def time_flare(
 ) -> dict[str, list[float]]:
     """`intervals` are the seconds between its requests for a task, and its checks of one."""
     folder.mkdir()
-    if python is None:
-        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-        python = str(folder / "venv" / "bin" / "python")
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", "nvflare~=2.9.0", "numpy"], check=True
-        )
+    python = flare_python(folder, python)
     plan = {
         name: {"interval": interval, "weights": weights, "rounds": rounds}
         for name, interval in intervals.items()

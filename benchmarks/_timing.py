@@ -2,11 +2,10 @@
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import torch
 
 
 def device_parser(description: str | None) -> argparse.ArgumentParser:
@@ -22,7 +21,7 @@ def median_seconds(ways: Mapping[str, Callable[[], Any]], *, turns: int) -> dict
         for name, work in ways.items():
             started = time.perf_counter()
             work()
-            if torch.cuda.is_initialized():
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
                 for index in range(torch.cuda.device_count()):
                     if torch.cuda.memory_allocated(index):
                         torch.cuda.synchronize(index)
