@@ -1,0 +1,17 @@
+"""`_floor.py LIBRARIES INPUT...`: import these, read each input once, and copy `out`."""
+
+import gzip
+import importlib
+import shutil
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    for library in sys.argv[1].split():
+        importlib.import_module(library)
+    for given in map(Path, sys.argv[2:]):
+        for path in filter(Path.is_file, [given, *given.rglob("*")]):
+            with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+                while file.read(1 << 22):
+                    pass
+    shutil.copytree("out", "copy", copy_function=shutil.copyfile)
