@@ -1,4 +1,4 @@
-"""`flwr run` on Flower's own runtimes. The real ones take minutes, so they run when asked for."""
+"""`flwr run` on Flower's own runtimes. The real ones take minutes: `.ci/stock-flower` runs them."""
 
 import importlib.util
 import os
@@ -9,17 +9,19 @@ import tomllib
 import pytest
 from flwr.app import Context, RecordDict
 
-from benchmarks._consortium import all_have, model_difference
+from benchmarks._consortium import Consortium, all_have, model_difference, split_data
 from benchmarks._stock import APPS, environment, flwr, start_stock, wait_for_port
 from mmsub.jobs.train.stages import train
+from mmsub.settings import read_yaml
 from mmsub.study import load_study
 from mmsub.trained.model_folder import load_model
 from mmsub_server.federation import Federation
 from mmsub_simulation import ray_apps
 from mmsub_simulation.grid import LocalGrid
+from mmsub_simulation.simulation import simulate
 
 slow = pytest.mark.skipif(
-    not os.environ.get("MMSUB_STOCK_FLOWER"), reason="takes minutes: set MMSUB_STOCK_FLOWER=1"
+    not os.environ.get("MMSUB_STOCK_FLOWER"), reason="takes minutes: run .ci/stock-flower"
 )
 
 
@@ -61,20 +63,28 @@ def test_rays_workers_keep_every_patient_in_a_private_run(study, split, monkeypa
 
 
 @slow
-def test_a_stock_superlink_and_supernodes_get_the_simulations_model(consortium, simulated):
-    config = f"coordinator='{consortium.coordinator.folder}'"
-    log = flwr(start_stock(consortium), "run", APPS / "deployment", "-c", config, "--stream")
+def test_a_stock_superlink_and_supernodes_get_the_simulations_model(synthetic_files, tmp_path):
+    # Each message starts a process. Strong penalties converge in few round trips.
+    holdings = {"A": ("clinical", "image"), "B": ("clinical",)}
+    study = read_yaml(synthetic_files[0]) | {"fusion": {"penalty": 1e4, "shrink": 1e4}}
+    study["modalities"] = {
+        name: study["modalities"][name] | {"model": {"penalties": [1e4]}} for name in holdings["A"]
+    }
+    sites, together = split_data(synthetic_files[1], holdings, tmp_path / "split")
+    simulate(study, together, tmp_path / "simulated")
+    with Consortium(tmp_path, study, sites) as consortium:
+        config = f"coordinator='{consortium.coordinator.folder}'"
+        log = flwr(start_stock(consortium), "run", APPS / "deployment", "-c", config, "--stream")
     assert "The results are in" in log, log
     (model,) = consortium.coordinator.folder.glob("results/*/model")
-    assert all_have(consortium, model, simulated)
+    assert all_have(consortium, model, tmp_path / "simulated" / "model")
 
 
 @slow
 def test_ray_gets_the_simulations_model(consortium, study, split, simulated, tmp_path):
-    if not importlib.util.find_spec("ray"):
-        pytest.skip("needs the ray extra")
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip("Ray calls out: run this in a network namespace with only loopback")
+    assert importlib.util.find_spec("ray"), "install the ray extra"
     home, (host, port) = tmp_path / "flwr", consortium.listen.split(":")
     home.mkdir()
     (home / "config.toml").write_text(
