@@ -1,9 +1,9 @@
 """A round of the CNV network of `configs/paper.yaml`, simulated at three sites with masks.
 
 The calls are made up, for TCGA-BRCA's numbers of patients and genes. A round has two local epochs,
-and is timed from the end of the first round's training to the end of the second's. `ratio` is its
-time in training over its time in all else: building modules, the held-out loss, fixed point, masks,
-digests and averaging. `--plain` adds a PyTorch loop of the same steps that federates nothing.
+and is timed from the end of the first round's training to the end of the second's. Its time
+outside training goes to building modules, the held-out loss, fixed point, masks, digests and
+averaging. `--plain` adds the peer: a PyTorch loop of the same steps that federates nothing.
 """
 
 import itertools
@@ -19,6 +19,7 @@ import torch
 
 from benchmarks._timing import device_parser, median_seconds
 from mmsub._util.devices import pick_device, quickest_type
+from mmsub._util.memory import keeping_all_freed_memory
 from mmsub.networks.torch import local
 from mmsub.networks.torch.layers import Classifier
 from mmsub.study import load_study
@@ -57,11 +58,16 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "bytes_a_weight": round(max(record["bytes_sent"].values()) / weights / _ROUNDS, 2),
         "peak_gigabytes": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 1),
         "seconds": {"training": round(training, 2), "outside_training": round(outside, 2)},
+        "training_over_outside": round(training / outside, 2),
     }
-    if options.plain:
-        steps = list(itertools.chain.from_iterable(sizes[second]))
-        result["seconds"] |= _plain(model, options.genes, steps, pick_device(options.device))
-    return {**result, "peer": "the round's own training", "ratio": round(training / outside, 2)}
+    if not options.plain:
+        return result
+    steps = list(itertools.chain.from_iterable(sizes[second]))
+    with keeping_all_freed_memory():
+        plain = _plain(model, options.genes, steps, pick_device(options.device))
+    result["seconds"] |= plain
+    ratio = round(plain["plain_pytorch"] / (training + outside), 2)
+    return {**result, "peer": "plain_pytorch", "ratio": ratio}
 
 
 def _data(genes: int, device: str) -> dict[str, Any]:

@@ -29,8 +29,12 @@ def build_client_app(
     on_farewell: Callable[[Context, Frames], object] = lambda context, frames: None,
     on_check_in: Callable[[Frames], Frames] = lambda frames: [],
     stop_on: tuple[type[Exception], ...] = (),
+    with_views: bool = False,
 ) -> ClientApp:
-    """Errors in `stop_on` end the caller, with no reply. Any other becomes a code."""
+    """Errors in `stop_on` end the caller, with no reply. Any other becomes a code.
+
+    `with_views` leaves large answers uncopied, which Flower's own runtimes cannot carry.
+    """
     app = ClientApp()
 
     def code_for(error: Exception) -> Code:
@@ -65,7 +69,9 @@ def build_client_app(
         gate = None
         try:
             gate = gate_for(context)
-            return Message(content_of(gate.reply(frames_of(message))), reply_to=message)
+            frames = gate.reply(frames_of(message))
+            content = content_of(frames if with_views else list(map(bytes, frames)))
+            return Message(content, reply_to=message)
         except Exception as error:
             code = code_for(error)
         try:
@@ -90,11 +96,12 @@ def _refusal(code: Code, message: Message) -> Message:
 
 
 def content_of(frames: Frames) -> RecordDict:
-    arrays = {
-        str(index): Array("uint8", (len(frame),), "bytes", frame)
-        for index, frame in enumerate(frames)
-    }
-    return RecordDict({"frames": ArrayRecord(arrays)})
+    arrays = ArrayRecord()
+    for index, frame in enumerate(frames):
+        arrays[str(index)] = array = Array("uint8", (len(frame),), "bytes", b"")
+        # The constructor would refuse a view.
+        array.data = frame  # type: ignore[assignment]
+    return RecordDict({"frames": arrays})
 
 
 def frames_of(message: Message) -> Frames:

@@ -3,14 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import httpx
 from flwr.app import Context, RecordDict
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import Changes
-from mmsub._util.memory import keep_freed_memory
+from mmsub._util.memory import keep_freed_memory, keeping_all_freed_memory
 from mmsub._util.progress import log
 from mmsub.deployment.status import AWAY, CONNECTED, StatusWriter
 from mmsub.federation.agreement import Agreement
@@ -50,6 +50,7 @@ class Node:
         keep_freed_memory()
         self._hospital, self._board, self._on_end = hospital, board, on_end
         self._gate: SiteGate | None = None
+        self._for_job = ExitStack()
         self._asked = ""
         self._read_ahead: set[str] = set()
         self._proposals = Proposals(hospital)
@@ -59,19 +60,22 @@ class Node:
             on_farewell=self._take_leave,
             on_check_in=self._check_in,
             stop_on=(StoreError,),
+            with_views=True,
         )
 
     def open_gate(self, fingerprint: str) -> SiteGate:
         """Read the patients and the policy as they are now."""
         self.close()
         self._gate = SiteGate(self._hospital, fingerprint, self._board.post)
+        if self._gate.site.study.uses_networks:
+            self._for_job.enter_context(keeping_all_freed_memory())
+        self._for_job.callback(self._gate.close)
         log.info("Read %d patients.", len(self._gate.site.cohort))
         return self._gate
 
     def close(self) -> None:
-        if self._gate:
-            self._gate.close()
         self._gate = None
+        self._for_job.close()
 
     def reply(self, frames: Frames) -> Frames:
         self._asked = ""

@@ -20,7 +20,7 @@ from mmsub.deployment.description import printable
 from mmsub.deployment.documents import ID_LENGTH, Card, Proposal
 from mmsub.federation.agreement import Agreement
 from mmsub.federation.refusal import Code, Refusal
-from mmsub.federation.wire import Frames
+from mmsub.federation.wire import Frame, Frames
 from mmsub.jobs.base import Plan
 from mmsub_client.folder import HospitalFolder
 
@@ -58,7 +58,7 @@ class Proposals:
     def check_in(self, frames: Frames) -> Frames:
         hospital = self._hospital
         try:
-            notice = Notice.model_validate_json(frames[0])
+            notice = Notice.model_validate_json(bytes(frames[0]))
             attached = dict(zip(notice.attached, frames[1:], strict=True))
         except ValueError, IndexError:
             raise Refusal(
@@ -80,7 +80,7 @@ class Proposals:
         standing = Standing(card=card, decisions=decisions, awaits=awaits[:MOST_PROPOSALS])
         return [standing.model_dump_json().encode()]
 
-    def _take(self, fingerprint: str, content: bytes) -> Decision:
+    def _take(self, fingerprint: str, content: Frame) -> Decision:
         name = fingerprint[:ID_LENGTH]
         # First, and with no line in the log, which a flood would otherwise fill.
         if self._is_flooded():
@@ -92,7 +92,7 @@ class Proposals:
             log.warning("Proposal %s is %s.", name, Decision.OVERSIZED)
             return Decision.OVERSIZED
         try:
-            agreement = _parsed(fingerprint, content)
+            agreement = _parsed(fingerprint, content := bytes(content))
         except MmsubError as error:
             log.warning("Proposal %s is refused: %s", name, printable(str(error)[:_LONGEST_REASON]))
             return Decision.UNREADABLE

@@ -98,7 +98,7 @@ class SiteGate(Gate):
 
 def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> Agreement:
     """End a run, but only with its model on disk: until then, ask for it."""
-    farewell = Farewell.model_validate_json(frames[0])
+    farewell = Farewell.model_validate_json(bytes(frames[0]))
     if (fingerprint := farewell.agreement) not in hospital.approved:
         raise Refusal(Code.NOT_APPROVED)
     agreement, name = hospital.approval(fingerprint).agreement, hospital.profile.name

@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mmsub.federation.wire import Frames, unpack_bundles
+from mmsub.federation.wire import Frames, pack_bundle, unpack_bundles
 from mmsub.learning.training import FeatureSchema
 from mmsub.study import Study
 from mmsub.trained.model_folder import FusedModel
@@ -38,9 +38,9 @@ class Farewell(BaseModel):
         return self.parts == _digests(model) and self.layouts == model.layouts
 
     def frames(self, model: FusedModel | None = None) -> Frames:
-        frames = [self.model_dump_json().encode()]
+        frames: Frames = [self.model_dump_json().encode()]
         for bundle in model.parts.values() if model else ():
-            frames += [bundle.label.encode(), *(one.tobytes() for one in bundle.arrays.values())]
+            frames += pack_bundle(bundle)
         return frames
 
     def model_in(self, frames: Frames, study: Study) -> FusedModel:

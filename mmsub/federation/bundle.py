@@ -13,6 +13,7 @@ from safetensors.numpy import save
 
 from mmsub._util.arrays import Array
 from mmsub._util.errors import MmsubError
+from mmsub._util.parallel import in_blocks
 
 
 class ArrayBundle:
@@ -41,9 +42,10 @@ class ArrayBundle:
 
     @cached_property
     def digest(self) -> str:
+        """Of the label and of the digest of each block, so that cores can share the work."""
         digest = hashlib.sha256(self.label.encode())
         for array in self.arrays.values():
-            digest.update(array.data)
+            digest.update(b"".join(_block_digests(array.reshape(-1).view(np.uint8))))
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
@@ -60,3 +62,7 @@ class ArrayBundle:
                 return cls(arrays, json.loads(file.metadata()["meta"]))
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise MmsubError(f"{path} is missing or damaged ({error}). Copy it again.") from None
+
+
+def _block_digests(content: Array) -> list[bytes]:
+    return in_blocks(lambda block: hashlib.sha256(content[block].data).digest(), content)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmsub._util.arrays import Array
+from mmsub._util.parallel import extremes
 from mmsub.federation.agreement import Agreement
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.refusal import Code, Refusal
@@ -29,7 +30,7 @@ class Spec(NamedTuple):
         if array.shape != self.shape or array.dtype.kind != self.kind:
             return False
         if array.size and np.isscalar(self.low) and np.isscalar(self.high):
-            array = np.array([array.min(), array.max()])
+            array = extremes(array)
         return bool((np.isfinite(array) & (self.low <= array) & (array <= self.high)).all())
 
 

@@ -1,4 +1,4 @@
-"""Rounds and replies as lists of bytes, for any transport to carry.
+"""Rounds and replies as lists of frames of bytes, for any transport to carry.
 
 A round is a JSON header, then for each new bundle its label and its arrays. A reply is a JSON
 header, then the words of each answer.
@@ -12,17 +12,20 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from mmsub._util.arrays import Array
 from mmsub._version import PROTOCOL
 from mmsub.federation.agreement import Roster
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import Question
 
-type Frames = list[bytes]
+type Frame = bytes | memoryview
+type Frames = list[Frame]
 
 MAX_HEADER_BYTES = 16 << 20
 MAX_LABEL_BYTES = 4 << 20
 MAX_QUESTIONS = 256
 MOST_EXTRA_NOISE = 2
+_SMALLEST_VIEW = 1 << 20
 
 
 class Asked(BaseModel):
@@ -103,25 +106,35 @@ class Round:
         for digest, bundle in self.bundles[site].items():
             if digest not in held:
                 if digest not in self._packed:
-                    arrays = (array.tobytes() for array in bundle.arrays.values())
-                    self._packed[digest] = [bundle.label.encode(), *arrays]
+                    self._packed[digest] = pack_bundle(bundle)
                 frames += self._packed[digest]
         return frames
 
 
-def header_digest(header: bytes) -> str:
+def header_digest(header: Frame) -> str:
     """Stands for the whole round, because the header holds the digest of each bundle."""
     return hashlib.sha256(header).hexdigest()
 
 
+def frame_of(array: Array) -> Frame:
+    """A large array is not copied, so it must not change afterwards."""
+    if array.nbytes < _SMALLEST_VIEW:
+        return array.tobytes()
+    return array.reshape(-1).view(np.uint8).data.toreadonly()
+
+
+def pack_bundle(bundle: ArrayBundle) -> Frames:
+    return [bundle.label.encode(), *map(frame_of, bundle.arrays.values())]
+
+
 def unpack_bundles(frames: Frames) -> Mapping[str, ArrayBundle]:
     """The bundles after a round's header, by a digest computed here, not taken on trust."""
-    remaining: Iterator[bytes] = iter(frames[1:])
+    remaining: Iterator[Frame] = iter(frames[1:])
     bundles, room = {}, MAX_LABEL_BYTES
     for frame in remaining:
         if (room := room - len(frame)) < 0:
             raise ValueError(f"the bundles' labels are over {MAX_LABEL_BYTES >> 20} MB")
-        label = json.loads(frame)
+        label = json.loads(bytes(frame))
         arrays = {
             name: np.frombuffer(next(remaining), dtype).reshape(shape)
             for name, (dtype, shape) in label["arrays"].items()

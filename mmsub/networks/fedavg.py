@@ -2,26 +2,31 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
+from mmsub._util.parallel import in_blocks
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.fixed_point import LARGEST_HALVED
 from mmsub.federation.question import Question, Steps, ask
 from mmsub.networks import questions
 from mmsub.networks.network import Network
-from mmsub.networks.questions import HeldOutLoss, NetworkSize, Task, TrainedWeights, WeightsArrived
+from mmsub.networks.questions import HeldOutLoss, NetworkSize, Task, TrainedWeights
 
-type Chunks = tuple[ArrayBundle, ...]
+# Empty until the first round has ended: each site builds the same start.
+type Weights = tuple[ArrayBundle, ...]
 
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
 # Well above the rounding of a mean, which would otherwise move weights that no site has changed.
 _SMALLEST_SCALE = 1e-6
 _PROBE_TOLERANCE = 1e-5
+# In 8 bytes a weight, the largest network would not fit in one reply.
+WIDE_SPAN = 1 << 25
 
 
 class ServerAdam:
@@ -74,13 +79,14 @@ def measure(task: Task) -> Steps[tuple[int, int]]:
 
 
 def most_round_trips(network: Network) -> int:
-    return 1 + len(network.stages()) * (network.rounds + 1) * 3 * questions.MAX_CHUNKS
+    spans = math.ceil(questions.MAX_WEIGHTS / WIDE_SPAN)
+    return 1 + len(network.stages()) * (network.rounds + 1) * (1 + spans)
 
 
 def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
     """`held_out` is how many patients judge each round. With None, the last round ships."""
     size, trainable = yield from measure(task)
-    weights: Chunks = ()
+    weights: Weights = ()
     curve: list[float] = []
     for number in range(len(network.stages())):
         stage = task.model_copy(update={"stage": number})
@@ -88,33 +94,28 @@ def fedavg(task: Task, network: Network, *, held_out: int | None) -> Steps[Fit]:
             stage, network, weights, curve, size=size, trainable=trainable, held_out=held_out
         )
     summary = {"weights": size, "curve": curve, "held_out_curve": losses, "best_round": best_round}
-    bundle = fitted_bundle(task, np.concatenate([chunk["values"] for chunk in weights]))
+    bundle = fitted_bundle(task, weights[0]["values"])
     return Fit(bundle, losses[best_round - 1] if losses else math.inf, summary)
 
 
 def _rounds(
     task: Task,
     network: Network,
-    weights: Chunks,
+    weights: Weights,
     curve: list[float],
     *,
     size: int,
     trainable: int,
     held_out: int | None,
-) -> Steps[tuple[Chunks, list[float], int]]:
+) -> Steps[tuple[Weights, list[float], int]]:
     """The weights that ship, each round's held-out loss, and the round that they are from."""
-    spans = [(at, min(questions.CHUNK, size - at)) for at in range(0, size, questions.CHUNK)]
-    # A site that restarts is sent all that it held in one message, which has a limit.
-    room = (questions.MAX_WEIGHTS - size) // questions.CHUNK
     server = _Server(network, trainable)
-    best, best_round, delivered = weights, 0, 0
+    best, best_round = weights, 0
     losses: list[float] = []
 
     for number in range(network.rounds + 1):
-        asked = [
-            TrainedWeights(task=task, weights=weights, round=number, start=start, length=length)
-            for start, length in (spans if number < network.rounds else [])
-        ]
+        training = TrainedWeights(task=task, weights=weights, round=number, length=size)
+        asked = [training] if number < network.rounds else []
         judges: list[Question] = []
         if held_out is not None and number:
             judges.append(HeldOutLoss(task=task, weights=weights, patients=held_out))
@@ -122,10 +123,8 @@ def _rounds(
             best, best_round = weights, number
             if not asked:
                 break
-        for count in range(delivered + 1, len(weights)):
-            yield from ask(WeightsArrived(task=task, weights=weights[:count]))
         # Judging the last round shares a trip with training the next.
-        totals = yield [*judges, *asked[:1]]
+        totals = yield [*judges, *asked]
         if judges:
             losses.append(float(totals[0]["loss"] / totals[0]["count"]))
             if network.patience is None or losses[-1] == min(losses):
@@ -133,26 +132,16 @@ def _rounds(
             if not asked or number - best_round == network.patience:
                 break
 
-        total, updated = totals.pop(), list[ArrayBundle]()
+        total = totals.pop()
         curve.append(float(total["loss"] / total["count"]))
-        needed_again = held_out is not None or number + 1 < network.rounds
-        for index, question in enumerate(asked):
-            # The new weights go out on the trips that fetch the rest of them.
-            delivered = min(index, room) if needed_again else 0
-            riding = [WeightsArrived(task=task, weights=tuple(updated[:delivered]))]
-            riding = riding if delivered else []
-            if index:
-                total, *_ = yield [question, *riding]
-            if total["reach"] > LARGEST_HALVED:
-                question = question.model_copy(update={"wide": True})
-                total, *_ = yield [question, *riding]
-            values = total["weights"].astype(np.float32, copy=False)
-            values *= np.float32(question.divisor / total["count"])
-            if weights:
-                server.adjust(values, question.start)
-                values += weights[index]["values"]
-            updated.append(ArrayBundle({"values": values}))
-        weights = tuple(updated)
+        values = total["weights"].astype(np.float32, copy=False)
+        for start in range(0, size, WIDE_SPAN) if total["reach"] > LARGEST_HALVED else ():
+            span = {"wide": True, "start": start, "length": min(WIDE_SPAN, size - start)}
+            wide = yield from ask(training.model_copy(update=span))
+            values[start : start + WIDE_SPAN] = wide["weights"]
+        scale = np.float32(task.patients / total["count"])
+        in_blocks(partial(server.update, values, scale, training.chunks), values)
+        weights = (ArrayBundle({"values": values}),)
     return best, losses, best_round
 
 
@@ -160,14 +149,18 @@ class _Server:
     """The server optimiser. It leaves BatchNorm's statistics, which come last, as plain means."""
 
     def __init__(self, network: Network, trainable: int) -> None:
-        self._network = network
+        self._rate = network.server_learning_rate
         self._trainable = trainable if network.server_optimiser == "adam" else 0
         self._adams: dict[int, ServerAdam] = {}
 
-    def adjust(self, change: Floats, start: int) -> None:
-        count = min(self._trainable - start, len(change))
-        if count <= 0:
+    def update(self, total: Floats, scale: np.float32, before: list[Floats], block: slice) -> None:
+        """Turn a block of the sites' total into the next weights, in place."""
+        values = total[block]
+        values *= scale
+        if not before:
             return
-        if start not in self._adams:
-            self._adams[start] = ServerAdam(count, learning_rate=self._network.server_learning_rate)
-        change[:count] = self._adams[start].step(change[:count])
+        if (count := min(self._trainable, block.stop) - block.start) > 0:
+            if block.start not in self._adams:
+                self._adams[block.start] = ServerAdam(count, learning_rate=self._rate)
+            values[:count] = self._adams[block.start].step(values[:count])
+        values += before[0][block]

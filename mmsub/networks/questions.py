@@ -1,4 +1,4 @@
-"""What the trainer asks. Weights travel as one flat vector, cut into chunks."""
+"""What the trainer asks. Weights travel as one flat vector."""
 
 import hashlib
 from functools import partial
@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from mmsub._util.arrays import Arrays, Floats, Integers, Shapes, log_softmax
+from mmsub._util.parallel import in_blocks
 from mmsub.federation.question import Attached, Kinds, Question, Scope
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
@@ -18,8 +19,6 @@ from mmsub.study import Study
 
 # A fitted network must fit in one protobuf message of 2 GB.
 MAX_WEIGHTS = 500_000_000
-CHUNK = 1 << 24
-MAX_CHUNKS = -(-MAX_WEIGHTS // CHUNK)
 _PROBED_WEIGHTS = 4096
 _REACH_STEPS = 256
 _WIDEST_REPRESENTATION = 1 << 16
@@ -121,7 +120,7 @@ class NetworkQuestion(Question):
     """With no `weights`, the network is as it starts."""
 
     task: Task
-    weights: tuple[Attached, ...] = Field(default=(), max_length=MAX_CHUNKS)
+    weights: tuple[Attached, ...] = Field(default=(), max_length=1)
 
     def scopes(self) -> list[Scope]:
         return self.task.scopes()
@@ -129,8 +128,8 @@ class NetworkQuestion(Question):
     def check(self, terms: Terms) -> None:
         self.task.check(terms)
         for chunk in self.weights:
-            specs = {"values": Spec((min(chunk["values"].size, CHUNK),))}
-            # Once, though each round trip names every chunk.
+            specs = {"values": Spec((min(chunk["values"].size, MAX_WEIGHTS),))}
+            # Once, though several questions name them.
             terms.site.cached(("chunk", chunk.digest), partial(terms.bundle, chunk, specs))
 
     @property
@@ -167,70 +166,62 @@ class NetworkSize(NetworkQuestion):
         }
 
 
-class WeightsArrived(NetworkQuestion):
-    """Carries the first chunks of the weights. The site keeps them for the next question."""
-
-    reads_patients = False
-
-    def shapes(self, study: Study) -> Shapes:
-        return {}
-
-    def answer(self, site: Site) -> Arrays:
-        # Asking for them keeps them from being made again.
-        self.task.examples(site)
-        return {}
-
-
 class TrainedWeights(NetworkQuestion):
-    """How local training changed one chunk of the weights. With none sent, the chunk itself.
+    """How local training changed a span of the weights. With none sent, the weights themselves.
 
-    The change is multiplied by the site's count of patients. Unless it is `wide`, it is then
-    divided by the task's, and travels in 4 bytes a weight. The total of the sites' `reach` says
-    whether that total can have left the range.
+    The change is multiplied by the site's share of the task's patients. Unless it is `wide`, it
+    travels in 4 bytes a weight. The total of the sites' `reach` says whether that total can have
+    left the range.
     """
 
     round: int = Field(ge=0)
-    start: int = Field(ge=0)
-    length: int = Field(ge=1, le=CHUNK)
+    start: int = Field(default=0, ge=0)
+    length: int = Field(ge=1, le=MAX_WEIGHTS)
     wide: bool = False
 
     def check(self, terms: Terms) -> None:
         super().check(terms)
         terms.require(self.round < self.task.network(terms.study).rounds, "so many rounds")
         terms.require((self.task.patients or 0) > 0, "training on no patients")
-        if self.weights:
-            whole = not self.start % CHUNK and len(self.chunks[self.start // CHUNK]) == self.length
-            terms.require(whole, "part of a chunk")
+        for sent in self.chunks:
+            terms.require(self.start + self.length <= len(sent), "more weights than were sent")
 
     def halved(self) -> int:
         return 0 if self.wide else self.length
-
-    @property
-    def divisor(self) -> int:
-        return 1 if self.wide else self.task.patients or 1
 
     def shapes(self, study: Study) -> Shapes:
         return {"weights": (self.length,), "reach": (), "count": (), "loss": ()}
 
     def answer(self, site: Site) -> Arrays:
+        digests = (bundle.digest for bundle in self.weights)
+        key = (self.task.key, self.task.patients, self.round, *digests)
+        examples = self.task.examples(site)["training"]
+        whole = site.cached(key, lambda: self._train(examples, self._seed(site)))
+        return whole | {"weights": whole["weights"][self.start : self.start + self.length]}
+
+    def _train(self, examples: Examples, seed: int) -> Arrays:
         from mmsub.networks.torch.local import train_locally
 
-        examples = self.task.examples(site)["training"]
-        key = (self.task.key, self.round, *(bundle.digest for bundle in self.weights))
-        trained = site.cached(key, lambda: train_locally(examples, self.chunks, self._seed(site)))
-        before = self.chunks[self.start // CHUNK] if self.weights else 0
-        change = trained.weights[self.start : self.start + self.length] - before
-        change *= np.float32(trained.count / self.divisor)
+        trained = train_locally(examples, self.chunks, seed)
+        change, share = trained.weights, np.float32(trained.count / (self.task.patients or 1))
+
+        def weigh(block: slice) -> float:
+            own = change[block]
+            for sent in self.chunks:
+                own -= sent[block]
+            own *= share
+            return np.maximum(own.max(), -own.min())
+
         return {
             "weights": change,
             # Rounded up, so that it says little more than whether the total fits.
-            "reach": np.ceil(np.maximum(change.max(), -change.min()) * _REACH_STEPS) / _REACH_STEPS,
+            "reach": np.ceil(np.max(in_blocks(weigh, change)) * _REACH_STEPS) / _REACH_STEPS,
             "count": np.array(trained.count),
             "loss": np.array(trained.loss * trained.count),
         }
 
     def _seed(self, site: Site) -> int:
-        """The same after a restart, so that every chunk comes from the same training."""
+        """The same after a restart, so that every span comes from the same training."""
         text = repr((site.study.seed, self.task.modality, self.round, list(site.cohort.patients)))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
@@ -258,4 +249,4 @@ class HeldOutLoss(NetworkQuestion):
         }
 
 
-AVERAGING_QUESTIONS: Kinds = (NetworkSize, WeightsArrived, TrainedWeights, HeldOutLoss)
+AVERAGING_QUESTIONS: Kinds = (NetworkSize, TrainedWeights, HeldOutLoss)

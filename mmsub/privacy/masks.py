@@ -1,19 +1,22 @@
 """Pairwise masks: two sites draw the same stream, one adds it and the other subtracts it."""
 
 import hmac
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from mmsub._util.parallel import BLOCK_BYTES, in_blocks
 from mmsub.federation.fixed_point import Words
 
 _FEWEST_NEIGHBOURS = 8
-_BLOCK_WORDS = 1 << 15
-_ZEROS = memoryview(bytes(8 * _BLOCK_WORDS))
+_WORDS_PER_COUNT = 2
+_ZEROS = memoryview(bytes(BLOCK_BYTES))
 
 
 def neighbours(site: str, participants: Sequence[str], *, colluding_sites: int) -> set[str]:
@@ -47,30 +50,39 @@ class Masker:
         self._colluding_sites = colluding_sites
         self._secrets: dict[str, bytes] = {}
 
+    def partners(self, participants: Sequence[str]) -> set[str]:
+        """Raises `ValueError` if no secret can be agreed with one of them."""
+        peers = neighbours(self._site, participants, colluding_sites=self._colluding_sites)
+        for peer in peers - self._secrets.keys():
+            peer_key = X25519PublicKey.from_public_bytes(bytes.fromhex(self._peer_keys[peer]))
+            derivation = HKDF(SHA256(), 32, salt=self._agreement.encode(), info=b"mmsub mask")
+            self._secrets[peer] = derivation.derive(self._key.exchange(peer_key))
+        return peers
+
     def mask(self, answers: Sequence[tuple[Words, Sequence[str]]], *, round_digest: str) -> None:
         """Mask in place each answer of a round, among the sites that answer that question.
 
         The digest covers the round's number, its questions and its set of sites, so masks cancel
         only between sites that were asked the very same thing.
         """
-        streams: dict[str, CipherContext] = {}
-        buffer = np.empty(_BLOCK_WORDS + 2, dtype="<u8")
-        buffer_bytes = buffer.data.cast("B")
+        shared = Counter[str]()
         for words, participants in answers:
-            for peer in neighbours(self._site, participants, colluding_sites=self._colluding_sites):
-                if peer not in streams:
-                    streams[peer] = self._stream(peer, round_digest)
-                combine = np.add if self._site < peer else np.subtract
-                for start in range(0, len(words), _BLOCK_WORDS):
-                    block = words[start : start + _BLOCK_WORDS]
-                    streams[peer].update_into(_ZEROS[: block.nbytes], buffer_bytes)
-                    combine(block, buffer[: len(block)], out=block)
+            peers = self.partners(participants)
+            # Each key serves one answer, so its counter can start at zero.
+            keys = {
+                peer: hmac.digest(
+                    self._secrets[peer], f"{round_digest} {shared[peer]}".encode(), "sha256"
+                )
+                for peer in peers
+            }
+            shared.update(peers)
+            in_blocks(partial(self._mask_block, words, keys), words)
 
-    def _stream(self, peer: str, round_digest: str) -> CipherContext:
-        if peer not in self._secrets:
-            peer_key = X25519PublicKey.from_public_bytes(bytes.fromhex(self._peer_keys[peer]))
-            derivation = HKDF(SHA256(), 32, salt=self._agreement.encode(), info=b"mmsub mask")
-            self._secrets[peer] = derivation.derive(self._key.exchange(peer_key))
-        # Each key serves one round, so the counter can start at zero.
-        key = hmac.digest(self._secrets[peer], round_digest.encode(), "sha256")
-        return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+    def _mask_block(self, words: Words, keys: Mapping[str, bytes], block: slice) -> None:
+        own, counter = words[block], modes.CTR((block.start // _WORDS_PER_COUNT).to_bytes(16))
+        stream = np.empty(len(own) + _WORDS_PER_COUNT, "<u8")
+        for peer, key in keys.items():
+            cipher = Cipher(algorithms.AES(key), counter).encryptor()
+            cipher.update_into(_ZEROS[: own.nbytes], stream.data.cast("B"))
+            combine = np.add if self._site < peer else np.subtract
+            combine(own, stream[: len(own)], out=own)

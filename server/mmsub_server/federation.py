@@ -17,6 +17,7 @@ from mmsub.federation.agreement import Agreement
 from mmsub.federation.question import Question, Steps, read_total
 from mmsub.federation.refusal import Code
 from mmsub.federation.wire import Frames, ReplyHeader, Round
+from mmsub_server.base_grid import BaseGrid
 from mmsub_server.departures import Attendance, Departure, Journal
 
 # An error code for a reply that the SuperLink would not take. Flower's are lower, and ours higher.
@@ -35,12 +36,18 @@ _FORGETFUL = 2
 
 
 def content_of(frames: Frames, *, answer_bytes: int = 0) -> RecordDict:
-    arrays = {
-        str(index): Array("uint8", (len(frame),), "bytes", frame)
-        for index, frame in enumerate(frames)
-    }
+    arrays = ArrayRecord()
+    for index, frame in enumerate(frames):
+        arrays[str(index)] = array = Array("uint8", (len(frame),), "bytes", b"")
+        # The constructor would refuse a view.
+        array.data = frame  # type: ignore[assignment]
     limit = ConfigRecord({"reply_bytes": answer_bytes + _ENVELOPE_BYTES})
-    return RecordDict({"frames": ArrayRecord(arrays), "limit": limit})
+    return RecordDict({"frames": arrays, "limit": limit})
+
+
+def frames_for(grid: Grid, frames: Frames) -> Frames:
+    """Flower's own grids cannot carry a view."""
+    return frames if isinstance(grid, BaseGrid) else list(map(bytes, frames))
 
 
 def frames_of(content: RecordDict) -> Frames:
@@ -198,7 +205,7 @@ class Federation:
         sizes = {site: [total.nbytes for total in totals] for site, totals in due.items()}
         for site, answers in self._replies(stage, round_, sizes):
             for total, answer in zip(due[site], answers, strict=True):
-                total += np.frombuffer(answer, np.uint64)
+                fixed_point.add(total, np.frombuffer(answer, np.uint64))
         if self._journal:
             self._journal.write(self.rounds, round_.digest, sums)
 
@@ -212,7 +219,7 @@ class Federation:
             frames = round_.frames(site, held=held.get(site, ()))
             key = (sum(sizes[site]), *map(id, frames))
             if key not in contents:
-                contents[key] = content_of(frames, answer_bytes=key[0])
+                contents[key] = content_of(frames_for(self._grid, frames), answer_bytes=key[0])
             return contents[key]
 
         held = {s: kept for s, kept in self._held.items() if self._losses[s] < _FORGETFUL}
@@ -244,7 +251,7 @@ class Federation:
             raise MmsubError(f"{sender} did not answer ({code.name}). {code.text}")
         try:
             frames = frames_of(reply.content)
-            header = ReplyHeader.model_validate_json(frames[0])
+            header = ReplyHeader.model_validate_json(bytes(frames[0]))
         except KeyError, IndexError, ValidationError:
             raise MmsubError(f"{sender} sent a malformed answer. {_NOT_USED}") from None
         if header.round_digest != round_.digest:

@@ -22,7 +22,7 @@ from mmsub.federation.agreement import Agreement, Roster, SiteCard
 from mmsub.federation.refusal import Code
 from mmsub.trained.model_folder import FusedModel, load_model
 from mmsub_server.departures import Departure, Journal, Unsafe
-from mmsub_server.federation import Exchange, Federation, content_of
+from mmsub_server.federation import Exchange, Federation, content_of, frames_for
 from mmsub_server.folder import CoordinatorFolder, check_names
 from mmsub_server.superlink.grid import LinkGrid
 from mmsub_server.work import OUTPUTS, check_roster, work_for
@@ -278,7 +278,7 @@ class Run:
                     reached.record(released=tuple(sorted({*reached.released, site_of.pop(node)})))
                 elif reply.error.code == Code.MISSING_BUNDLE and node in farewells:
                     log.info("Sending the model to %s again.", site_of[node])
-                    frames = farewells.pop(node).frames(model)
+                    frames = frames_for(grid, farewells.pop(node).frames(model))
                     exchange.send({node: content_of(frames)})
                     size = sum(map(len, frames))
                     deadline += _FAREWELL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND

@@ -103,7 +103,7 @@ class Service:
         if (notice := self._asked.pop(site, None)) is None:
             return
         try:
-            standing = Standing.model_validate_json(frames_of(reply.content)[0])
+            standing = Standing.model_validate_json(bytes(frames_of(reply.content)[0]))
         except ValueError, LookupError:
             log.warning("%s could not check in. Its own log has the cause.", site)
             return

@@ -1,4 +1,4 @@
-"""A Flower Grid in one process. Messages hold only bytes, so the parties share nothing else."""
+"""A Flower Grid in one process. Messages hold only read-only bytes, so parties share no more."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -42,5 +42,8 @@ class LocalGrid(BaseGrid):
 
     def _carry(self, message: Message) -> Message:
         if self._wiretap:
+            for record in message.content.array_records.values() if message.has_content() else ():
+                for array in record.values():
+                    array.data = bytes(array.data)
             self._wiretap(message_to_proto(message).SerializeToString())
         return message

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import Context, RecordDict
 
 from mmsub._util.errors import MmsubError
+from mmsub._util.memory import keeping_all_freed_memory
 from mmsub.data.cohort import Cohort
 from mmsub.federation.agreement import MAX_SITES, Agreement
 from mmsub.federation.site import Site
@@ -99,13 +101,14 @@ def federate[Result](
 ) -> Result:
     """Run the ServerApp, doing `work`, against one ClientApp node for each gate."""
     gate_of = dict(enumerate(gates, start=_FIRST_NODE))
-    client_app = build_client_app(lambda context: gate_of[context.node_id])
+    client_app = build_client_app(lambda context: gate_of[context.node_id], with_views=True)
     results = []
     server_app = build_server_app(
         gates[0].agreement, lambda federation: results.append(work(federation)), on_round=on_round
     )
     grid = LocalGrid(dict.fromkeys(gate_of, client_app), wiretap=wiretap)
-    server_app(grid, Context(RUN_ID, 0, {}, RecordDict(), {}))
-    for gate in gates:
-        gate.conclude()
+    with keeping_all_freed_memory() if gates[0].site.study.uses_networks else nullcontext():
+        server_app(grid, Context(RUN_ID, 0, {}, RecordDict(), {}))
+        for gate in gates:
+            gate.conclude()
     return results[0]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from mmsub._util.errors import MmsubError
 from mmsub.federation import fixed_point
+from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import together
 from mmsub.jobs.train.stages import train
 from mmsub_simulation.hospitals import federate, open_gates
@@ -45,18 +46,33 @@ def test_overflow_is_an_error(value, halved):
         fixed_point.encode([np.array([0, value])], sites=1, halved=halved)
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 140_001])
-def test_half_words_add_up_even_where_one_site_is_out_of_their_range(size):
+@pytest.mark.parametrize("size", [1, 2, 7, 2_200_001])
+def test_half_words_add_up_and_a_changed_word_shows(size, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     values = np.random.default_rng(size).uniform(-2.6, 2.6, (3, size)).astype(np.float32)
-    values[:2, 0] += 1000, -1000
     total = sum(fixed_point.encode([own, np.array(0.5)], sites=3, halved=size) for own in values)
     assert len(total) == fixed_point.word_count(size + 1, halved=size) == -(-size // 2) + 2
     assert fixed_point.decode(total, sites=3, halved=size).tolist() == [1.5]
-    found = fixed_point.decode_halved(total, size)
+    found = fixed_point.decode_halved(total.copy(), size)
     np.testing.assert_allclose(found, values.sum(axis=0, dtype=float), rtol=1e-7, atol=1e-8)
     total[len(total) // 2 - 1] ^= 1 << 63
     with pytest.raises(OverflowError):
         fixed_point.decode(total, sites=3, halved=size)
+
+
+def test_half_words_out_of_their_range_spoil_no_other_number():
+    values = [np.array([1000.0, -1, -1000, 2]), np.array(3.0)]
+    total = sum(fixed_point.encode(values, sites=2, halved=4) for _ in range(2))
+    assert fixed_point.decode(total, sites=2, halved=4).tolist() == [6]
+
+
+def test_a_digest_covers_every_block_whatever_the_cores(monkeypatch):
+    values, digests = np.zeros(2_200_001, np.float32), []
+    for threads, changed in (("1", []), ("2", []), ("2", [0]), ("2", [1 << 18]), ("2", [-1])):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        values[:], values[changed] = 0, 1
+        digests.append(ArrayBundle({"values": values}).digest)
+    assert digests[0] == digests[1] and len(set(digests)) == 4
 
 
 def test_a_site_holds_only_its_own_patients():

@@ -12,7 +12,7 @@ from mmsub._util.errors import MmsubError
 from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.site import Site
 from mmsub.models.mlp import Mlp
-from mmsub.networks import questions
+from mmsub.networks import fedavg
 from mmsub.networks.fedavg import ServerAdam
 from mmsub.networks.network import epoch_batches
 from mmsub.networks.questions import HeldOutLoss, TrainedWeights
@@ -68,29 +68,29 @@ def test_the_seed_decides_the_weights_and_torch_keeps_its_own_generator():
     assert not np.array_equal(first, weights_of(study.model_copy(update={"seed": 1})))
 
 
-def test_pieces_give_the_same_weights_even_if_sites_restart_between_them(monkeypatch):
+def test_blocks_and_restarts_leave_the_weights_as_they_are(monkeypatch):
     study = study_with(server_optimiser="adam", patience=5)
     whole = weights_of(study)
-    monkeypatch.setattr(questions, "CHUNK", 30)
+    monkeypatch.setattr("mmsub._util.parallel.BLOCK_BYTES", 32)
+    monkeypatch.setattr("mmsub.federation.wire._SMALLEST_VIEW", 1)
     monkeypatch.setattr(Site, "cached", lambda self, key, make: make())
-    outcome, seen = run_recording_totals(study, COHORT)
-    assert {q.length for q, _ in seen if isinstance(q, TrainedWeights)} == {30, len(whole) % 30}
-    assert np.array_equal(outcome.model.modalities["x"]["weights"], whole)
+    assert np.array_equal(weights_of(study), whole)
 
 
-def test_a_round_costs_four_bytes_a_weight_and_one_trip_a_chunk(monkeypatch):
-    monkeypatch.setattr(questions, "CHUNK", 20_000)
+def test_a_round_costs_four_bytes_a_weight_and_one_trip():
     short, long = (run(study_with(hidden=[5000], rounds=n), COHORT).record for n in (2, 3))
     weights = long["modalities"]["x"]["weights"]
-    assert long["rounds"] - short["rounds"] == -(-weights // 20_000) == 4
+    assert long["rounds"] - short["rounds"] == 1
     for site, sent in long["bytes_sent"].items():
         assert 4 <= (sent - short["bytes_sent"][site]) / weights < 4.01
 
 
-def test_a_change_too_large_for_four_bytes_is_asked_again_in_eight():
+def test_a_change_too_large_for_four_bytes_is_asked_again_in_eight(monkeypatch):
+    monkeypatch.setattr(fedavg, "WIDE_SPAN", 20)
     study = study_with(**FULL_BATCH_SGD | {"learning_rate": 300}, hidden=[], rounds=2)
     outcome, seen = run_recording_totals(study, COHORT)
-    assert [q.wide for q, _ in seen if isinstance(q, TrainedWeights)] == [False, True] * 2
+    asked = [(q.wide, q.length) for q, _ in seen if isinstance(q, TrainedWeights)]
+    assert asked == [(False, 27), (True, 20), (True, 7)] * 2
     pooled = weights_of(study, replace(COHORT, sites=None))
     assert np.abs(pooled).max() > 30
     np.testing.assert_allclose(outcome.model.modalities["x"]["weights"], pooled, atol=1e-3)

@@ -56,6 +56,21 @@ def test_one_sites_message_looks_uniform_and_differs_by_round(count, digest):
         assert stats.chisquare(np.bincount(words.view(np.uint8), minlength=256)).pvalue > 1e-5
 
 
+def test_no_part_of_a_mask_comes_twice_in_a_round(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    sites, words = maskers(2), np.zeros((2, 1_100_001), np.uint64)
+    sites["s00"].mask([(answer, list(sites)) for answer in words], round_digest="r")
+    assert np.diff(np.sort(words, axis=None)).all()
+
+
+def test_a_partners_invalid_key_fails_a_round_before_any_patient_is_read(hospitals, monkeypatch):
+    study = hospitals(make_study(), trust_coordinator=True)
+    study.gates["site0"]._masker._peer_keys["site1"] = "0" * 64
+    monkeypatch.setattr(FeatureCounts, "answer", lambda *_: pytest.fail("patients were read"))
+    with pytest.raises(ValueError, match="shared key"):
+        study.ask(COUNTS)
+
+
 @pytest.mark.parametrize(("count", "colluding"), [(14, 7), (14, 8), (13, 9), (20, 2)])
 def test_the_honest_sites_stay_joined_by_masks(count, colluding):
     names = [f"s{n:02}" for n in range(count)]

@@ -14,7 +14,7 @@ from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.question import Noise, PatientSum
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
-from mmsub.federation.wire import Frames, Header, ReplyHeader, header_digest
+from mmsub.federation.wire import Frames, Header, ReplyHeader, frame_of, header_digest
 from mmsub.jobs.base import Plan
 from mmsub.privacy.accounting import epsilon_charged, mu_spent
 from mmsub.privacy.masks import Masker
@@ -30,7 +30,7 @@ from mmsub_client.gate.rules import (
     may_go_on,
     read_header,
 )
-from mmsub_client.gate.store import SiteStore
+from mmsub_client.gate.store import Reply, SiteStore
 
 
 class Gate:
@@ -85,13 +85,13 @@ class Gate:
             admitted.question.keep(self.site.without_patients)
         reply = self.store.stored(run, header.number) if replayed else None
         if reply is None:
-            reply = [envelope, *self._answers(questions, digest)]
+            reply = Reply([envelope, *self._answers(questions, digest)])
             self.store.store(run, header.number, reply)
         ledger = self.store.ledger
         ledger.runs = [*(other for other in ledger.runs if other is not run), charged]
         self.store.record(lambda: self._describe(header, questions, reply, charged, replayed))
         self.site.end_round()
-        return reply
+        return reply.frames
 
     def conclude(self) -> None:
         """The site's own work after the run. Call it only once the coordinator is gone."""
@@ -181,12 +181,15 @@ class Gate:
 
     def _answers(self, questions: Sequence[Admitted], digest: str) -> Frames:
         # What can fail comes first, so that no work on patients can be timed free of charge.
+        masks = self.site.study.privacy.masks
+        for admitted in questions if masks else ():
+            self._masker.partners(admitted.sites)
         order = sorted(range(len(questions)), key=lambda at: questions[at].question.reads_patients)
         found = {at: self._words(questions[at], digest, at) for at in order}
         answers = [(found[at], admitted.sites) for at, admitted in enumerate(questions)]
-        if self.site.study.privacy.masks:
+        if masks:
             self._masker.mask(answers, round_digest=digest)
-        return [words.tobytes() for words, _ in answers]
+        return [frame_of(words) for words, _ in answers]
 
     def _words(self, admitted: Admitted, digest: str, position: int) -> fixed_point.Words:
         question, sites, study = admitted.question, len(admitted.sites), self.site.study
@@ -231,13 +234,11 @@ class Gate:
         self,
         header: Header,
         questions: Sequence[Admitted],
-        reply: Frames,
+        reply: Reply,
         run: Run,
         replayed: bool,
     ) -> dict[str, Any]:
-        study, digest = self.site.study, hashlib.sha256()
-        for frame in reply:
-            digest.update(frame)
+        study = self.site.study
         return {
             **self._subject,
             "event": "replay" if replayed else "answer",
@@ -252,8 +253,8 @@ class Gate:
                 }
                 for question, sites, _ in questions
             ],
-            "bytes": sum(map(len, reply)),
-            "sha256": digest.hexdigest(),
+            "bytes": sum(map(len, reply.frames)),
+            "sha256": reply.sha256,
             "epsilon": run.epsilon,
         }
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mmsub._version import PROTOCOL
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.bundle import ArrayBundle
-from mmsub.federation.fixed_point import LARGEST_TOTAL
+from mmsub.federation.fixed_point import LARGEST_TOTAL, word_count
 from mmsub.federation.question import Noise, PatientSum, Question, References
 from mmsub.federation.refusal import Code, Refusal
 from mmsub.federation.site import Site
@@ -26,7 +26,7 @@ from mmsub.study import Study
 from mmsub_client.gate.ledger import Run
 
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError)
-MAX_ANSWER_WORDS = 1 << 28
+MAX_REPLY_WORDS = 1 << 28
 # For all the answers of a round whose kinds have no `check` to tie their size to the study.
 MAX_UNCHECKED_WORDS = 1 << 23
 # How often a round may ask one checked kind for each modality, and for the fusion.
@@ -51,7 +51,7 @@ def read_header(frames: Frames) -> Header:
     if not frames or len(frames[0]) > MAX_HEADER_BYTES:
         raise Refusal(Code.MALFORMED)
     try:
-        values = json.loads(frames[0])
+        values = json.loads(bytes(frames[0]))
         # First, because another version's header may have other fields.
         theirs = values["version"] if type(values["version"]) is int else 1
         if code := Code.for_protocols(site=PROTOCOL, coordinator=theirs):
@@ -144,11 +144,14 @@ def check_spending(spending: Mapping[Noise, int], plan: Plan) -> None:
 
 
 def _check_sizes(questions: Sequence[Question], study: Study) -> None:
-    repeats, unchecked = Counter[type](), 0
+    repeats, unchecked, words = Counter[type](), 0, 0
     for question in questions:
         lengths = [length for shape in question.shapes(study).values() for length in shape]
-        if min(lengths, default=0) < 0 or question.size(study) > MAX_ANSWER_WORDS:
-            raise Refusal(Code.BEYOND_STUDY, f"An answer is over {MAX_ANSWER_WORDS:,} numbers.")
+        words += word_count(question.size(study), halved=question.halved())
+        if min(lengths, default=0) < 0 or words > MAX_REPLY_WORDS:
+            raise Refusal(
+                Code.BEYOND_STUDY, f"The answers are over {8 * MAX_REPLY_WORDS >> 30} GB."
+            )
         if type(question).check is not Question.check:
             repeats[type(question)] += 1
         if "check" not in vars(type(question)):

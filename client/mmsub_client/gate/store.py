@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from filelock import FileLock, Timeout
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import sync, write_durably
+from mmsub._util.memory import evict
 from mmsub._util.progress import log
 from mmsub._util.stored import read_stored_json, stored_json
 from mmsub.federation.refusal import Code, Refusal
-from mmsub.federation.wire import Frames
+from mmsub.federation.wire import Frame, Frames
 from mmsub.settings import parse_settings
 from mmsub_client.gate import audit
 from mmsub_client.gate.ledger import FORMAT_VERSION, Ledger, Run
@@ -36,6 +38,26 @@ class StoreError(MmsubError):
     """The disk failed. Nothing more may leave until the store is opened again."""
 
 
+class Reply:
+    """The frames that leave, hashed once for both the ledger and the audit log."""
+
+    def __init__(self, frames: Frames) -> None:
+        self.frames = frames
+        self.sizes = [len(frame) for frame in frames]
+
+    @cached_property
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for frame in self.frames:
+            digest.update(frame)
+        return digest.hexdigest()
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        """Of its header, and of all that is stored."""
+        return _digest(self.frames[0]), _digest(f"{self.sizes} {self.sha256}".encode())
+
+
 class SiteStore:
     """A throwaway ledger for a simulated site. It keeps no answers, so it replays none."""
 
@@ -47,11 +69,11 @@ class SiteStore:
         """Whether this round was answered with this header, and so was the same question."""
         return False
 
-    def stored(self, run: Run, number: int) -> Frames | None:
+    def stored(self, run: Run, number: int) -> Reply | None:
         """The reply that was sent, unless it is lost or damaged."""
         return None
 
-    def store(self, run: Run, number: int, reply: Frames) -> None:
+    def store(self, run: Run, number: int, reply: Reply) -> None:
         """Refuses a reply that differs from one that was sent, since both have the same mask."""
 
     def record(self, describe: Describe) -> None:
@@ -97,23 +119,22 @@ class DiskStore(SiteStore):
         sent = self._sent(run, number)
         return sent is not None and sent[0] == _digest(envelope)
 
-    def stored(self, run: Run, number: int) -> Frames | None:
+    def stored(self, run: Run, number: int) -> Reply | None:
         if not (sent := self._sent(run, number)):
             return None
         path = self._answer_path(run, number)
-        with suppress(OSError):
-            if _digest(content := path.read_bytes()) == sent[1]:
-                file = io.BytesIO(content)
-                return [file.read(size) for size in np.load(file)]
+        # NumPy's reader raises errors of many kinds on a damaged header.
+        with suppress(Exception), path.open("rb") as file:
+            reply = Reply([file.read(size) for size in np.load(file)])
+            if reply.digests == sent:
+                return reply
         log.warning("The stored answer %s is lost or damaged, so it is computed again.", path)
         return None
 
-    def store(self, run: Run, number: int, reply: Frames) -> None:
-        sizes = io.BytesIO()
-        np.save(sizes, [len(frame) for frame in reply])
-        content = [sizes.getvalue(), *reply]
-        digests, path = (_digest(reply[0]), _digest(*content)), self._answer_path(run, number)
-        if self._sent(run, number) not in (None, digests):
+    def store(self, run: Run, number: int, reply: Reply) -> None:
+        sizes, path = io.BytesIO(), self._answer_path(run, number)
+        np.save(sizes, reply.sizes)
+        if self._sent(run, number) not in (None, reply.digests):
             raise Refusal(
                 Code.ALREADY_ANSWERED,
                 f"The stored answer {path} is lost or damaged, and does not come out the same "
@@ -123,8 +144,9 @@ class DiskStore(SiteStore):
             if _name_of(run) not in self.ledger.sent:
                 # Going on without a site ends the run that had it.
                 self.forget(run.agreement)
-            write_durably(path, *content)
-        self.ledger.sent.setdefault(_name_of(run), {})[number] = digests
+            write_durably(path, sizes.getvalue(), *reply.frames)
+            evict(path)
+        self.ledger.sent.setdefault(_name_of(run), {})[number] = reply.digests
 
     def forget(self, agreement: str) -> None:
         """The ledger still counts those rounds, so they are refused and never answered anew."""
@@ -204,8 +226,5 @@ def _name_of(run: Run) -> str:
     return f"{run.agreement[:32]}-{_digest(repr(run.sites).encode())}"
 
 
-def _digest(*content: bytes) -> str:
-    digest = hashlib.sha256()
-    for part in content:
-        digest.update(part)
-    return digest.hexdigest()[:32]
+def _digest(content: Frame) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
