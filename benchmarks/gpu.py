@@ -28,7 +28,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         "patch_encoder": lambda: _encoder(options.device),
         "private_step": lambda: private_step.run(passed_on),
         "bag_epoch": lambda: bag_epoch.run(passed_on),
-        "cnv_round": lambda: large_network.run([*passed_on, "--plain", "--genes", options.genes]),
+        "cnv_round": lambda: large_network.run([*passed_on, "--genes", options.genes]),
     }
     results = {}
     for name, step in steps.items():

@@ -3,10 +3,10 @@
 The calls are made up, for TCGA-BRCA's numbers of patients and genes. A round has two local epochs,
 and is timed from the end of the first round's training to the end of the second's. Its time
 outside training goes to building modules, the held-out loss, fixed point, masks, digests and
-averaging. `--plain` adds the peer: a PyTorch loop of the same steps that federates nothing.
+averaging. The peer is a plain PyTorch loop of the same steps and the same average, whose weights
+never leave the device. It has no held-out loss, masks or checks.
 """
 
-import itertools
 import resource
 import tempfile
 import time
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from benchmarks._timing import device_parser, median_seconds
+from benchmarks._timing import device_parser
 from mmsub._util.devices import pick_device, quickest_type
 from mmsub._util.memory import keeping_all_freed_memory
 from mmsub.networks.torch import local
@@ -32,7 +32,6 @@ _SITES, _ROUNDS = 3, 2
 def run(arguments: list[str]) -> dict[str, Any]:
     parser = device_parser(__doc__)
     parser.add_argument("--genes", type=int, default=19_216)
-    parser.add_argument("--plain", action="store_true")
     options = parser.parse_args(arguments)
     model = load_study("paper").modalities["cnv"].model.model_dump(mode="json")
     section = {"kind": "table", "model": model | {"rounds": _ROUNDS, "local_epochs": 2}}
@@ -52,22 +51,20 @@ def run(arguments: list[str]) -> dict[str, Any]:
     second, weights = slice(_SITES, 2 * _SITES), record["modalities"]["calls"]["weights"]
     training = sum(ends[second]) - sum(starts[second])
     outside = ends[-1] - ends[_SITES - 1] - training
-    result = {
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    with keeping_all_freed_memory():
+        plain = _plain(model, options.genes, sizes[second], pick_device(options.device))
+    seconds = {"training": training, "outside_training": outside, "plain_pytorch": plain}
+    return {
         "weights": weights,
         "round_trips_in_all": record["rounds"],
         "bytes_a_weight": round(max(record["bytes_sent"].values()) / weights / _ROUNDS, 2),
-        "peak_gigabytes": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 1),
-        "seconds": {"training": round(training, 2), "outside_training": round(outside, 2)},
+        "peak_gigabytes": round(peak / 1e9, 1),
+        "seconds": {name: round(value, 3) for name, value in seconds.items()},
         "training_over_outside": round(training / outside, 2),
+        "peer": "plain_pytorch",
+        "ratio": round(plain / (training + outside), 2),
     }
-    if not options.plain:
-        return result
-    steps = list(itertools.chain.from_iterable(sizes[second]))
-    with keeping_all_freed_memory():
-        plain = _plain(model, options.genes, steps, pick_device(options.device))
-    result["seconds"] |= plain
-    ratio = round(plain["plain_pytorch"] / (training + outside), 2)
-    return {**result, "peer": "plain_pytorch", "ratio": ratio}
 
 
 def _data(genes: int, device: str) -> dict[str, Any]:
@@ -83,22 +80,35 @@ def _data(genes: int, device: str) -> dict[str, Any]:
     }
 
 
-def _plain(model: Any, genes: int, steps: list[int], device: torch.device) -> dict[str, float]:
+def _plain(model: Any, genes: int, sites: list[list[int]], device: torch.device) -> float:
+    """The seconds for a round, given the size of each step of each site."""
     with device:
         module = Classifier(
             genes, model["hidden"], len(_CLASSES), dropout=model["dropout"], self_normalising=True
         )
-        scores, labels = torch.randn(max(steps), genes), torch.randint(4, (max(steps),))
-    optimiser = torch.optim.Adam(module.parameters(), model["learning_rate"], fused=True)
+        most = max(map(max, sites))
+        scores, labels = torch.randn(most, genes), torch.randint(len(_CLASSES), (most,))
+    own = [parameter.detach() for parameter in module.parameters()]
+    shared, total = ([tensor.clone() for tensor in own] for _ in range(2))
+    mixed = quickest_type(device) != torch.float32
 
-    def loop() -> None:
-        for size in steps:
-            with torch.autocast(
-                device.type, torch.bfloat16, quickest_type(device) != torch.float32
-            ):
-                loss = torch.nn.functional.cross_entropy(module(scores[:size]), labels[:size])
-            loss.backward()
-            optimiser.step()
-            optimiser.zero_grad()
+    def federated_average(sites: list[list[int]]) -> float:
+        started = time.perf_counter()
+        torch._foreach_zero_(total)
+        for steps in sites:
+            torch._foreach_copy_(own, shared)
+            optimiser = torch.optim.Adam(module.parameters(), model["learning_rate"], fused=True)
+            for size in steps:
+                with torch.autocast(device.type, torch.bfloat16, mixed):
+                    loss = torch.nn.functional.cross_entropy(module(scores[:size]), labels[:size])
+                loss.backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            torch._foreach_add_(total, own, alpha=1 / len(sites))
+        torch._foreach_copy_(shared, total)
+        # Reading a weight waits for the GPU.
+        assert shared[-1].isfinite().all()
+        return time.perf_counter() - started
 
-    return median_seconds({"plain_pytorch": loop}, turns=1)
+    federated_average([sites[0][:2]])
+    return federated_average(sites)
