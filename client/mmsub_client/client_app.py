@@ -105,4 +105,7 @@ def content_of(frames: Frames) -> RecordDict:
 
 
 def frames_of(message: Message) -> Frames:
-    return [array.data for array in message.content.array_records["frames"].values()]
+    """`array_records` would make a reference cycle, in which large frames outlive their round."""
+    if not isinstance(arrays := message.content["frames"], ArrayRecord):
+        raise KeyError("frames")
+    return [array.data for array in arrays.values()]

@@ -14,20 +14,30 @@ from flwr.app.message.message import make_message
 from flwr.common import constant, serde
 from flwr.proto import fleet_pb2, message_pb2, node_pb2
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from google.protobuf.message import DecodeError
 
 from mmsub.deployment.protocol import (
-    CHUNK_BYTES,
     HOLD_SECONDS,
     MAX_MESSAGE_BYTES,
     as_object,
     join,
+    least_size,
     object_body,
     split,
 )
 from mmsub_client.client_app import content_of, frames_of
+
+
+class _FreeingBodies:
+    """httpx's response and its stream refer to each other, which would keep every chunk alive."""
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        response = call_next(context)
+        response.stream = httpx.ByteStream(response.content)
+        return response
 
 
 class Fleet:
@@ -35,7 +45,9 @@ class Fleet:
 
     def __init__(self, address: str, key: EllipticCurvePrivateKey, http: httpx.Client) -> None:
         signer = NodeAuthHttpInterceptor(key, key.public_key())
-        self._client = FleetHttpClient(f"https://{address}", interceptors=[signer], verify=False)
+        self._client = FleetHttpClient(
+            f"https://{address}", interceptors=[signer, _FreeingBodies()], verify=False
+        )
         # Flower's own client follows redirects, and reads a response of any size.
         self._client.close()
         self._client._client = http
@@ -62,9 +74,9 @@ class Fleet:
             envelope = serde.message_from_proto(response.messages_list[0])
             chunks: list[bytes | memoryview] = [envelope.content.array_records["head"]["0"].data]
             objects = response.message_object_trees[0].children
-            if len(objects) * CHUNK_BYTES > MAX_MESSAGE_BYTES:
+            if (size := least_size(chunks[0], len(objects))) > MAX_MESSAGE_BYTES:
                 raise ValueError(f"a message is over the limit of {MAX_MESSAGE_BYTES >> 30} GB")
-            if not may_take(len(objects) * CHUNK_BYTES):
+            if not may_take(size):
                 raise ValueError("a message is larger than any job that this site approved needs")
             for child in objects:
                 request = message_pb2.PullObjectRequest(
@@ -81,9 +93,8 @@ class Fleet:
         if time.monotonic() - self._received_at > HOLD_SECONDS:
             self.activate()
         reply.metadata.__dict__["_message_id"] = root = secrets.token_hex(32)
-        head, *rest = split(
-            [b"%d" % reply.error.code] if reply.has_error() else [b"", *frames_of(reply)]
-        )
+        failed = reply.has_error()
+        head, *rest = split((b"%d" % reply.error.code,) if failed else (b"", *frames_of(reply)))
         names = [secrets.token_hex(32) for _ in rest]
         first = ArrayRecord({"0": Array("uint8", (), "bytes", b"".join(head))})
         envelope = make_message(reply.metadata, RecordDict({"head": first}))

@@ -54,7 +54,7 @@ def replacing(path: Path, *, durably: bool = False) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_durably(path: Path, *content: bytes, mode: int = 0o600) -> None:
+def write_durably(path: Path, *content: bytes | memoryview, mode: int = 0o600) -> None:
     """Write a file that survives a power cut once this returns. Only its owner can read it."""
     with replacing(path, durably=True) as temporary:
         temporary.touch(mode)

@@ -1,9 +1,9 @@
 """What both ends of a connection agree on: its limits, and how a message is cut up.
 
 Flower's own runtime makes each part of a message an object with a request of its own, which costs
-six round trips or more. Here the first chunk rides in the envelope, and only the rest are objects.
-The frames bypass protobuf, which would copy them at each level of a message. A reply has one more
-frame in front, which is empty or holds its error code.
+six round trips or more. Here a small message rides in the envelope, and a large one in a few
+objects. The frames bypass protobuf, which would copy them at each level of a message. A reply has
+one more frame in front, which is empty or holds its error code.
 """
 
 import struct
@@ -36,14 +36,17 @@ def protocol_in(headers: Mapping[str, str]) -> int:
     return int(named) if named.isdecimal() and len(named) < 9 else 1
 
 
-def split(frames: Sequence[bytes]) -> list[Chunk]:
+def split(frames: Sequence[Buffer]) -> list[Chunk]:
     """The count and sizes of the frames, and then the frames, in chunks. Nothing is copied."""
     table = struct.pack(f"<{len(frames) + 1}I", len(frames), *map(len, frames))
     stream, size = _Stream([table, *frames]), len(table) + sum(map(len, frames))
-    return [stream.take(min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES)]
+    # The envelope is copied many times over, which is worth it only to save all other requests.
+    first = size if size <= CHUNK_BYTES else len(table)
+    starts = range(first, size, CHUNK_BYTES)
+    return [stream.take(first), *(stream.take(min(CHUNK_BYTES, size - at)) for at in starts)]
 
 
-def join(chunks: Sequence[Buffer]) -> list[bytes]:
+def join(chunks: Sequence[Buffer]) -> list[Buffer]:
     """The frames, each copied once. Raises `ValueError` unless the chunks hold just those."""
     stream = _Stream(chunks)
     count = int.from_bytes(b"".join(stream.take(4)), "little")
@@ -53,6 +56,11 @@ def join(chunks: Sequence[Buffer]) -> list[bytes]:
     if 4 * (count + 1) + sum(sizes) != sum(map(len, chunks)):
         raise ValueError("a message is not as long as it says")
     return [b"".join(stream.take(size)) for size in sizes]
+
+
+def least_size(first: Buffer, others: int) -> int:
+    """Of a message with this first chunk and so many others, of which only the last is short."""
+    return len(first) + CHUNK_BYTES * max(others - 1, 0)
 
 
 def as_object(chunk: Sequence[Buffer]) -> bytes:

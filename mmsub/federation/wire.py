@@ -102,7 +102,7 @@ class Round:
 
     def frames(self, site: str, *, held: Collection[str] = ()) -> Frames:
         """What to send to `site`, which still holds the bundles with the digests `held`."""
-        frames = [self.header]
+        frames: Frames = [self.header]
         for digest, bundle in self.bundles[site].items():
             if digest not in held:
                 if digest not in self._packed:

@@ -51,11 +51,14 @@ def frames_for(grid: Grid, frames: Frames) -> Frames:
 
 
 def frames_of(content: RecordDict) -> Frames:
-    return [array.data for array in content.array_records["frames"].values()]
+    """`array_records` would make a reference cycle, in which large frames outlive their round."""
+    if not isinstance(arrays := content["frames"], ArrayRecord):
+        raise KeyError("frames")
+    return [array.data for array in arrays.values()]
 
 
 def allowed_reply_bytes(content: RecordDict) -> int:
-    return int(content.config_records["limit"]["reply_bytes"])  # type: ignore[arg-type]
+    return int(content["limit"]["reply_bytes"])  # type: ignore[arg-type]
 
 
 class Exchange:

@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -134,19 +135,20 @@ class DiskStore(SiteStore):
     def store(self, run: Run, number: int, reply: Reply) -> None:
         sizes, path = io.BytesIO(), self._answer_path(run, number)
         np.save(sizes, reply.sizes)
-        if self._sent(run, number) not in (None, reply.digests):
+        if (sent := self._sent(run, number)) and sent != reply.digests:
             raise Refusal(
                 Code.ALREADY_ANSWERED,
                 f"The stored answer {path} is lost or damaged, and does not come out the same "
                 "again. Restore it from a backup, or ask for a new agreement.",
             )
-        with self._writing():
+        with self._writing(), ThreadPoolExecutor(1) as meanwhile:
+            digests = meanwhile.submit(lambda: reply.digests)
             if _name_of(run) not in self.ledger.sent:
                 # Going on without a site ends the run that had it.
                 self.forget(run.agreement)
             write_durably(path, sizes.getvalue(), *reply.frames)
             evict(path)
-        self.ledger.sent.setdefault(_name_of(run), {})[number] = reply.digests
+        self.ledger.sent.setdefault(_name_of(run), {})[number] = digests.result()
 
     def forget(self, agreement: str) -> None:
         """The ledger still counts those rounds, so they are refused and never answered anew."""

@@ -19,11 +19,11 @@ from starlette.types import Receive, Scope, Send
 
 from mmsub._version import PROTOCOL
 from mmsub.deployment.protocol import (
-    CHUNK_BYTES,
     HOLD_SECONDS,
     MAX_REQUEST_BYTES,
     PROTOCOL_HEADER,
     Buffer,
+    least_size,
     protocol_in,
 )
 from mmsub_server import flower_internals
@@ -163,7 +163,7 @@ class FleetProxy:
         if reply is None or reply.sender != box.node:
             self._hand_over(box)
             raise HTTPException(400, "The reply is malformed.")
-        if len(reply.head) + CHUNK_BYTES * max(len(reply.objects) - 1, 0) > box.reply_bytes:
+        if least_size(reply.head, len(reply.objects)) > box.reply_bytes:
             self._hand_over(box, oversized=True)
             raise HTTPException(413, "The reply is larger than its question allows.")
         self._offer_afresh(box)

@@ -167,10 +167,12 @@ class LinkGrid(BaseGrid):
         inherited = [self._listener.fileno(), far_end.fileno()]
         # Flower's variables could open other interfaces, or move its state to a database.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FLWR_")}
+        # glibc keeps freed memory only in its first arena, and many threads take large buffers.
+        environment |= {"FLWR_LOG_LEVEL": "ERROR", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
         with far_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mmsub_server.superlink", *map(str, inherited)],
-                env=environment | {"FLWR_LOG_LEVEL": "ERROR", "OMP_NUM_THREADS": "1"},
+                env=environment,
                 pass_fds=inherited,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
