@@ -8,16 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from mmsub._util.arrays import Array, Floats
 from mmsub._util.devices import pick_device, quickest_type
 from mmsub._util.errors import MmsubError
 from mmsub.slides.encoders import PATHOLOGY_ENCODERS, Interpolation, Pooling
+from mmsub.slides.feeding import Feeder
 from mmsub.slides.inference import fold_batch_norms, placed
+from mmsub.slides.reader import PatchShape
 from mmsub.slides.settings import PatchSettings
 from mmsub.slides.weights import SAFETENSORS, encoder_folder
 
@@ -97,7 +101,7 @@ def has_trained_pooler(network: nn.Module) -> bool:
 
 
 class FrozenBackbone:
-    """A backbone arranged for speed, on NumPy arrays."""
+    """A backbone arranged for speed, on NumPy arrays. Any number of threads may call it."""
 
     def __init__(self, backbone: Backbone, device: str) -> None:
         self.resize, self.crop = backbone.resize, backbone.crop
@@ -116,11 +120,21 @@ class FrozenBackbone:
             elif isinstance(layer, nn.Conv2d | nn.Linear):
                 # Autocast would convert these on every batch.
                 layer.to(self.dtype)
+        self._feeder = Feeder(self._features, self.device, self.batch)
 
     def __call__(self, pixels: Array) -> Floats:
-        reduced = torch.autocast(self.device.type, torch.bfloat16, self.dtype != torch.float32)
-        with torch.inference_mode(), reduced:
-            return self._backbone(torch.from_numpy(pixels).to(self.device)).float().cpu().numpy()
+        return self._feeder(pixels)
+
+    def resized(self, rgb: Array, shape: PatchShape) -> Array:
+        """Five times as quick as Pillow, from which under 1% of the values differ, by 1 or 2."""
+        image = torch.from_numpy(np.require(rgb, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+        image = interpolate(image, shape.resize, mode=shape.interpolation, antialias=True)
+        return image[0].permute(1, 2, 0).numpy()
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        reduced = self.dtype != torch.float32
+        with torch.autocast(self.device.type, torch.bfloat16, reduced, cache_enabled=False):
+            return self._backbone(pixels).float()
 
 
 def _in_float32(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:

@@ -1,114 +1,39 @@
-"""Choosing a slide's most tissue-rich patches, and turning them into features."""
+"""Turning a slide's chosen patches into a file of features."""
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+import math
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import cv2
 import h5py
 import numpy as np
 
-from mmsub._util.arrays import Array, Floats, Integers, Mask
+from mmsub._util.arrays import Array, Floats, Integers
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import replacing
 from mmsub._util.progress import log
+from mmsub.slides.choosing import Cell, PatchChoice, by_place
 from mmsub.slides.encoders import PATHOLOGY_ENCODERS, TEXTURE_ENCODER, Interpolation
 from mmsub.slides.feature_files import FORMAT_VERSION, MAX_PATCHES
 from mmsub.slides.overview import Overview
-from mmsub.slides.reader import PatchShape, Slide, UnreadableRegion
+from mmsub.slides.reader import PatchShape, Slide, UnreadableRegion, resized_by_pillow
 from mmsub.slides.settings import PatchSettings
-from mmsub.slides.threads import ahead, logged
-from mmsub.slides.tissue import TEST_MICRONS_PER_PIXEL, eosin, haematoxylin, pen_ink, saturation
+from mmsub.slides.threads import BATCHES_IN_FLIGHT, ahead, logged
+from mmsub.slides.tissue import eosin, haematoxylin
 
-MAX_INK = 0.1
-_WORTHWHILE_GAIN = 0.001
 _MAX_ENLARGEMENT = 3
-# Spreading takes time in the square of the patches. So many cover the tissue in any order.
-_MOST_PATCHES_SPREAD = 10_000
 _VALUES_PER_CHUNK = 1 << 16
-
-
-def tissue_share(
-    rgb: Array, threshold: int, find_ink: Callable[[Array, Array], Mask] = pen_ink
-) -> float:
-    """The paper's test on a downsampled patch. A patch with pen ink on it scores nothing."""
-    saturations = saturation(rgb)
-    tissue = saturations > threshold
-    if not tissue.any():
-        return 0.0
-    ink = find_ink(rgb, saturations)
-    inked = np.count_nonzero(ink) > MAX_INK * np.count_nonzero(tissue)
-    return 0.0 if inked else np.count_nonzero(tissue & ~ink) / tissue.size
-
-
-def choose_patches(overview: Overview, count: int, threads: int = 1) -> tuple[Integers, Floats]:
-    """The row and column of the `count` richest patches, best first, and their tissue shares.
-
-    The overview only ranks the candidates. They are then tested in rounds, until a round no longer
-    improves the best.
-    """
-    settings, estimates = overview.settings, overview.shares()
-    pixels = round(settings.patch_microns / TEST_MICRONS_PER_PIXEL)
-
-    def score(cell: Integers) -> float:
-        y, x = cell * overview.side
-        try:
-            rgb = overview.slide.read_scaled(x, y, (pixels, pixels), overview.side / pixels)
-        except UnreadableRegion:
-            overview.mark_damaged(overview.boxes(cell[None]))
-            return 0.0
-        return tissue_share(overview.balanced(rgb), settings.saturation_threshold, overview.ink)
-
-    possible = np.argwhere((estimates > settings.min_tissue / 4) & ~overview.damaged)
-    order = richest_first if count <= _MOST_PATCHES_SPREAD else _richest_first_shuffled
-    candidates = order(possible, estimates[tuple(possible.T)])
-    tested, shares, best = possible[:0], np.empty(0), 0.0
-    while rows := list(itertools.islice(candidates, max(2 * count, 64))):
-        tested = np.vstack([tested, possible[rows]])
-        # In the slide's own order, neighbours share their decoded tiles.
-        by_place = sorted(rows)
-        scores = dict(zip(by_place, ahead(score, possible[by_place], threads), strict=True))
-        shares = np.append(shares, [scores[row] for row in rows])
-        top = np.sort(shares)[-count:]
-        if len(top) == count and top[0] > settings.min_tissue:
-            if min(top.mean() - best, 1 - top.mean()) < _WORTHWHILE_GAIN:
-                break
-            best = top.mean()
-    passed = shares > settings.min_tissue
-    tested, shares = tested[passed], shares[passed]
-    chosen = list(itertools.islice(order(tested, shares), count))
-    return tested[chosen], shares[chosen]
-
-
-def richest_first(cells: Integers, shares: Floats) -> Iterator[int]:
-    """Order by whole percent of tissue. In a tie, take the patch farthest from those taken."""
-    percents = np.round(shares, 2)
-    taken: list[int] = []
-    for percent in np.unique(percents)[::-1]:
-        tied = np.flatnonzero(percents == percent)
-        rows, columns = cells[tied].T
-        gaps = np.full(len(tied), np.inf)
-        for row, column in cells[taken[-1000:]]:
-            np.minimum(gaps, (rows - row) ** 2 + (columns - column) ** 2, out=gaps)
-        for _ in tied:
-            farthest = gaps.argmax()
-            taken.append(int(tied[farthest]))
-            yield taken[-1]
-            apart = (rows - rows[farthest]) ** 2 + (columns - columns[farthest]) ** 2
-            np.minimum(gaps, apart, out=gaps)
-
-
-def _richest_first_shuffled(cells: Integers, shares: Floats) -> Iterator[int]:
-    ties = np.random.default_rng(0).permutation(len(cells))
-    return iter(np.lexsort((ties, -np.round(shares, 2))).tolist())
 
 
 class TextureEncoder:
     resize = crop = 128
     interpolation: Interpolation = "bilinear"
     batch = 16
+    resized = staticmethod(resized_by_pillow)
 
     def __call__(self, pixels: Array) -> Floats:
         features = [_describe(haematoxylin(rgb)) + _describe(eosin(rgb)) for rgb in pixels]
@@ -128,6 +53,8 @@ def _describe(stain: Array) -> list[float]:
 
 class Encoder(PatchShape, Protocol):
     batch: int
+
+    def resized(self, rgb: Array, shape: PatchShape, /) -> Array: ...
 
     def __call__(self, pixels: Array) -> Floats: ...
 
@@ -157,67 +84,100 @@ class PatchEncoding:
         self, overview: Overview, path: Path, *, digest: str, threads: int, **_: Any
     ) -> tuple[Integers, str]:
         """Return the patches used, and a few words on the result."""
-        wanted = self.settings.patches_per_patient
-        count = MAX_PATCHES if wanted == "all" else wanted
+        choice = PatchChoice(overview, threads)
+        with replacing(path) as temporary, tempfile.TemporaryFile(dir=temporary.parent) as scratch:
+            cells, shares, rows = self._encode_richest(choice, scratch)
+            with h5py.File(temporary, "w") as file:
+                file.attrs["mmsub_format_version"] = FORMAT_VERSION
+                file.attrs["mmsub_layout"] = json.dumps(self._layout(digest), sort_keys=True)
+                file.attrs["microns_per_pixel"] = overview.slide.microns_per_pixel
+                file["tissue"] = shares
+                file["coords"] = overview.boxes(cells)[:, :2]
+                file["coords"].attrs["patch_size_level0"] = round(overview.side)
+                features = np.memmap(scratch, np.float32, "r").reshape(rows.max() + 1, -1)
+                self._copy_features(features, rows[tuple(cells.T)], file)
+        return cells, f"{len(cells)} patches"
+
+    def _layout(self, digest: str) -> dict[str, Any]:
         layout = self.settings.recorded() | self.settings.encoder_recipe()
-        layout |= {"weights": digest, "resize": self.encoder.resize, "crop": self.encoder.crop}
         # The hash of the weights stands for the encoder, whose name may be a path.
         del layout["encoder"]
-        with replacing(path) as temporary:
-            while True:
-                cells, shares = choose_patches(overview, count, threads)
-                if not len(cells):
-                    raise overview.no_tissue()
-                with h5py.File(temporary, "w") as file:
-                    whole = self._encode(overview, cells, file, threads)
-                    file.attrs["mmsub_format_version"] = FORMAT_VERSION
-                    file.attrs["mmsub_layout"] = json.dumps(layout, sort_keys=True)
-                    file.attrs["microns_per_pixel"] = overview.slide.microns_per_pixel
-                    file["tissue"] = shares[whole]
-                    file["coords"] = overview.boxes(cells[whole])[:, :2]
-                    file["coords"].attrs["patch_size_level0"] = round(overview.side)
-                # Damage on the finest level shows only now, and others may take those places.
-                if whole.all() or (whole.any() and len(cells) < count):
-                    return cells[whole], f"{whole.sum()} patches"
+        return layout | {
+            "weights": digest,
+            "resize": self.encoder.resize,
+            "crop": self.encoder.crop,
+        }
 
-    def _encode(self, overview: Overview, cells: Integers, file: h5py.File, threads: int) -> Mask:
-        """Write `features` a batch at a time, and return which patches could be read."""
-        encoder, boxes = self.encoder, overview.boxes(cells)
-        whole = np.ones(len(cells), bool)
+    def _encode_richest(
+        self, choice: PatchChoice, scratch: IO[bytes]
+    ) -> tuple[Integers, Floats, Integers]:
+        """The patches, best first, their tissue shares, and a grid of their rows in `scratch`.
 
-        def read_batch(start: int) -> list[Array]:
-            patches = []
-            for row in range(len(cells))[start : start + encoder.batch]:
-                try:
-                    patches.append(overview.slide.read_patch(boxes[row], encoder))
-                except UnreadableRegion:
-                    whole[row] = False
-                    overview.mark_damaged(boxes[row, None])
-            return patches
+        Patches are encoded in the slide's own order. Where all are wanted, each is tested as it is
+        read, so that the encoder does not wait for the tests.
+        """
+        wanted = self.settings.patches_per_patient
+        count = MAX_PATCHES if wanted == "all" else wanted
+        rows = np.full(choice.overview.damaged.shape, -1)
 
-        starts = range(0, len(cells), encoder.batch)
-        batches = filter(None, ahead(read_batch, starts, threads))
-        table = None
-        for batch in logged(batches, f"{overview.slide.path.name}: batch", len(starts)):
-            features = encoder(np.stack(batch))
+        def store(cells: Integers) -> None:
+            encoded = self._encoded(choice, cells[rows[tuple(cells.T)] < 0])
+            for row, (cell, features) in enumerate(encoded, rows.max() + 1):
+                rows[cell] = row
+                scratch.write(features.tobytes())
+            scratch.flush()
+
+        if wanted == "all":
+            store(choice.candidates())
+        while True:
+            cells, shares = choice.richest(count)
+            if not len(cells):
+                raise choice.overview.no_tissue()
+            store(cells)
+            # Damage on the finest level shows only now, and others may take those places.
+            if rows[tuple(cells.T)].min() >= 0:
+                return cells, shares, rows
+
+    def _encoded(self, choice: PatchChoice, cells: Integers) -> Iterator[tuple[Cell, Floats]]:
+        """The features of those patches that pass the test and can be read."""
+        encoder, overview = self.encoder, choice.overview
+
+        def read(cell: Cell) -> Array | None:
+            if not choice.passes(cell):
+                return None
+            boxes = overview.boxes(np.array([cell]))
+            try:
+                return overview.slide.read_patch(boxes[0], encoder, encoder.resized)
+            except UnreadableRegion:
+                overview.mark_damaged(boxes)
+                return None
+
+        def encode(batch: tuple[tuple[Cell, Any], ...]) -> Iterator[tuple[Cell, Floats]]:
+            cells, patches = zip(*batch, strict=True)
+            features = encoder(np.stack(patches))
             if not np.isfinite(features).all():
                 raise MmsubError(
                     "The encoder gave features that are not finite. Check its weights."
                 )
-            if table is None:
-                table = self._new_table(file, len(cells), features.shape[1])
-            table.resize(len(table) + len(features), axis=0)
-            table[-len(features) :] = features
-        return whole
+            return zip(cells, features, strict=True)
 
-    def _new_table(self, file: h5py.File, patches: int, width: int) -> h5py.Dataset:
-        named = PATHOLOGY_ENCODERS.get(self.settings.encoder)
+        patches = (pair for pair in by_place(read, cells, choice.threads) if pair[1] is not None)
+        batches = itertools.batched(patches, encoder.batch, strict=False)
+        encoded = ahead(encode, batches, BATCHES_IN_FLIGHT)
+        total = math.ceil(len(cells) / encoder.batch)
+        for batch in logged(encoded, f"{overview.slide.path.name}: batch", total):
+            yield from batch
+
+    def _copy_features(self, features: Floats, rows: Integers, file: h5py.File) -> None:
+        width, named = features.shape[1], PATHOLOGY_ENCODERS.get(self.settings.encoder)
         if named and width != named.width and not self.settings.encoder_pooling:
             log.warning(
                 "These weights give %d features, and the published %s gives %d. Check them.",
                 *(width, self.settings.encoder, named.width),
             )
-        chunks = (min(patches, max(_VALUES_PER_CHUNK // width, 1)), width)
-        return file.create_dataset(
-            "features", (0, width), np.float32, maxshape=(None, width), chunks=chunks
+        step = min(len(rows), max(_VALUES_PER_CHUNK // width, 1))
+        table = file.create_dataset(
+            "features", (len(rows), width), np.float32, chunks=(step, width)
         )
+        for start in range(0, len(rows), step):
+            table[start : start + step] = features[rows[start : start + step]]

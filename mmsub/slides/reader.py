@@ -3,6 +3,7 @@
 import io
 import re
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -38,6 +39,11 @@ class PatchShape(Protocol):
     resize: int
     crop: int
     interpolation: Interpolation
+
+
+def resized_by_pillow(rgb: Array, shape: PatchShape) -> Array:
+    method = Image.Resampling[shape.interpolation.upper()]
+    return np.asarray(Image.fromarray(rgb).resize((shape.resize, shape.resize), method))
 
 
 class Slide:
@@ -151,13 +157,17 @@ class Slide:
         )
         return np.concatenate(images, axis=int(width > height)), np.vstack(boxes)
 
-    def read_patch(self, box: Array, shape: PatchShape) -> Array:
+    def read_patch(
+        self,
+        box: Array,
+        shape: PatchShape,
+        resized: Callable[[Array, PatchShape], Array] = resized_by_pillow,
+    ) -> Array:
         """A level-0 box as an encoder wants it."""
         (left, top, right, bottom), resize, crop = box, shape.resize, shape.crop
         rgb = self.read(left, top, (right - left, bottom - top), (right - left) / resize)
         if rgb.shape[:2] != (resize, resize):
-            method = Image.Resampling[shape.interpolation.upper()]
-            rgb = np.asarray(Image.fromarray(rgb).resize((resize, resize), method))
+            rgb = resized(rgb, shape)
         start = round((resize - crop) / 2)
         return self._in_srgb(rgb[start : start + crop, start : start + crop])
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from mmsub._util.progress import log
 
+# While a network runs one batch, the next waits on its device and a third is being copied.
+BATCHES_IN_FLIGHT = 3
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 

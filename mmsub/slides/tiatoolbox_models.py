@@ -1,6 +1,7 @@
 """tiatoolbox's HoVer-Net and BCSS networks, rearranged to give the same outputs sooner."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ from skimage.morphology import remove_small_holes, remove_small_objects
 from tiatoolbox import rcParam
 from tiatoolbox.models.architecture.hovernet import HoVerNet, TFSamepaddingLayer
 from tiatoolbox.models.architecture.unet import UNetModel
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from mmsub._util.arrays import Array, Floats, Mask
 from mmsub._util.devices import pick_device, quickest_type
 from mmsub._util.errors import MmsubError
+from mmsub.slides.feeding import Feeder
 from mmsub.slides.inference import fold_batch_norms, placed
 from mmsub.slides.nuclei import NUCLEUS_COLUMNS, measure_nuclei
+from mmsub.slides.threads import BATCHES_IN_FLIGHT, ahead
 from mmsub.slides.weights import TIATOOLBOX_MODELS, tiatoolbox_weights
 
 # The network sees the window that it was trained on, and answers for the middle of it.
@@ -28,6 +31,7 @@ WINDOW, ANSWERED = 256, 164
 CONTEXT = (WINDOW - ANSWERED) // 2
 # A nucleus on the border between two tiles is whole in the one that holds its centre.
 _OVERLAP = 24
+_WINDOWS_ACROSS = 10
 # Tumour, stroma, inflammation and necrosis come first. The last class holds glass and fat.
 _OTHER = 4
 _SMALLEST_OBJECT, _SMALLEST_HOLE, _CLOSING = 10_000, 1_000, 11
@@ -39,24 +43,27 @@ def architecture(model: str) -> nn.Module:
     return {"hovernet": HoVerNet, "bcss": UNetModel}[model](**options)
 
 
-class QuickNetwork:
-    """Takes uint8 images by height by width by RGB."""
+class QuickNetwork(Feeder):
+    """Takes uint8 images by height by width by RGB, and gives `finish` of the network's outputs."""
 
-    def __init__(self, model: str, weights: Path | None, device: str) -> None:
-        self.device = pick_device(device)
-        self.dtype = quickest_type(self.device)
+    def __init__(
+        self, model: str, weights: Path | None, device: str, finish: Callable[[Any], Tensor]
+    ) -> None:
+        picked = pick_device(device)
+        self.dtype = dtype = quickest_type(picked)
         network = trained_network(model, weights)
         _pad_inside_convolutions(network)
         fold_batch_norms(network)
         # tiatoolbox's own upsampling is a matrix product that fails in bfloat16 on a CPU.
         network.upsample2x = nn.Upsample(scale_factor=2)
         # Wrapped, because tiatoolbox's own `to` takes only a device.
-        self._network = placed(nn.Sequential(network), self.device).to(self.dtype)
+        network = placed(nn.Sequential(network), picked).to(dtype)
 
-    @torch.inference_mode()
-    def __call__(self, images: Array) -> Any:
-        pixels = torch.from_numpy(np.ascontiguousarray(images)).to(self.device, self.dtype)
-        return self._network(pixels.permute(0, 3, 1, 2))
+        def run(pixels: Tensor) -> Tensor:
+            return finish(network(pixels.to(dtype).permute(0, 3, 1, 2)))
+
+        in_batches = model == "hovernet" and picked.type == "cuda"
+        super().__init__(run, picked, _WINDOWS_ACROSS if in_batches else 1)
 
 
 def trained_network(model: str, weights: Path | None) -> nn.Module:
@@ -82,11 +89,10 @@ def _pad_inside_convolutions(network: nn.Module) -> None:
 
 class HoVerNetDetector:
     microns_per_pixel = 0.25
-    core, margin = 10 * ANSWERED - 2 * _OVERLAP, CONTEXT + _OVERLAP
+    core, margin = _WINDOWS_ACROSS * ANSWERED - 2 * _OVERLAP, CONTEXT + _OVERLAP
 
     def __init__(self, weights: Path | None, device: str) -> None:
-        self.network = QuickNetwork("hovernet", weights, device)
-        self._batch = 32 if self.network.device.type == "cuda" else 1
+        self.network = QuickNetwork("hovernet", weights, device, _as_maps)
 
     def nuclei(self, maps: Floats, rgb: Array) -> Floats:
         instances = HoVerNet._proc_np_hv(maps[..., :1], maps[..., 1:3])
@@ -106,14 +112,20 @@ class HoVerNetDetector:
             for y, x in itertools.product(*(range(0, side, ANSWERED) for side in tissue.shape))
             if tissue[y : y + ANSWERED, x : x + ANSWERED].any()
         ]
-        for start in range(0, len(corners), self._batch):
-            batch = corners[start : start + self._batch]
-            heads = self.network(np.stack([rgb[y : y + WINDOW, x : x + WINDOW] for y, x in batch]))
-            nucleus = heads["np"].float().softmax(1)[:, 1:]
-            answers = torch.cat([nucleus, heads["hv"], heads["tp"].argmax(1, keepdim=True)], dim=1)
-            for (y, x), answer in zip(batch, answers.permute(0, 2, 3, 1).cpu(), strict=True):
-                maps[y : y + ANSWERED, x : x + ANSWERED] = answer.numpy()
+
+        def answer(batch: tuple[tuple[int, int], ...]) -> None:
+            windows = np.stack([rgb[y : y + WINDOW, x : x + WINDOW] for y, x in batch])
+            for (y, x), answered in zip(batch, self.network(windows), strict=True):
+                maps[y : y + ANSWERED, x : x + ANSWERED] = answered
+
+        batches = itertools.batched(corners, self.network.batch, strict=False)
+        list(ahead(answer, batches, BATCHES_IN_FLIGHT))
         return maps
+
+
+def _as_maps(heads: dict[str, Tensor]) -> Tensor:
+    nucleus, kind = heads["np"].float().softmax(1)[:, 1:], heads["tp"].argmax(1, keepdim=True)
+    return torch.cat([nucleus, heads["hv"], kind], dim=1).permute(0, 2, 3, 1).contiguous()
 
 
 class BcssSegmenter:
@@ -123,7 +135,7 @@ class BcssSegmenter:
     core, margin = 512, 256
 
     def __init__(self, weights: Path | None, device: str) -> None:
-        self.network = QuickNetwork("bcss", weights, device)
+        self.network = QuickNetwork("bcss", weights, device, _as_probabilities)
 
     def tissue(self, probabilities: Floats) -> Mask:
         tissue = clean_up(probabilities.argmax(axis=0) != _OTHER)
@@ -131,8 +143,11 @@ class BcssSegmenter:
 
     def probabilities(self, rgb: Array) -> Floats:
         """Classes by height by width."""
-        halved = self.network(rgb[None]).float().softmax(1)
-        return interpolate(halved, scale_factor=2, mode="bilinear")[0].cpu().numpy()
+        return self.network(rgb[None])[0]
+
+
+def _as_probabilities(halved: Tensor) -> Tensor:
+    return interpolate(halved.float().softmax(1), scale_factor=2, mode="bilinear")
 
 
 def clean_up(tissue: Mask) -> Mask:

@@ -175,11 +175,7 @@ def run_locally(
     tasks: Sequence[SlideTask], workers: int | None
 ) -> Generator[tuple[SlideTask, Record]]:
     """Each worker is a pool of its own, so that it is clear which slide brought one down."""
-    cores, has_network = loky.cpu_count(), bool(tasks[0].digest)
-    usual = min(cores, _WORKERS_WITH_A_NETWORK if has_network else _WORKERS_WITHOUT)
-    workers = min(workers or usual, len(tasks))
-    threads = max(cores // workers, 1)
-    threads = threads if has_network else min(threads, _MAX_THREADS_WITHOUT_A_NETWORK)
+    workers, threads = share_cores(tasks, workers)
     waiting = deque(tasks)
     running: dict[Future[Record], tuple[SlideTask, Any]] = {}
     pools: list[Any] = []
@@ -188,11 +184,7 @@ def run_locally(
         if not waiting:
             return
         if pool is None:
-            arguments = (os.getpid(), log.getEffectiveLevel())
-            pool = loky.ProcessPoolExecutor(
-                1, initializer=_start_worker, initargs=arguments, env=_ENVIRONMENT
-            )
-            pools.append(pool)
+            pools.append(pool := new_worker())
         task = waiting.popleft()
         running[pool.submit(run_task, task, threads)] = task, pool
 
@@ -211,6 +203,22 @@ def run_locally(
     finally:
         for pool in pools:
             pool.shutdown(kill_workers=True)
+
+
+def share_cores(tasks: Sequence[SlideTask], workers: int | None) -> tuple[int, int]:
+    """How many workers there are, and how many threads each has."""
+    cores, has_network = loky.cpu_count(), bool(tasks[0].digest)
+    usual = min(cores, _WORKERS_WITH_A_NETWORK if has_network else _WORKERS_WITHOUT)
+    workers = min(workers or usual, len(tasks))
+    threads = max(cores // workers, 1)
+    return workers, threads if has_network else min(threads, _MAX_THREADS_WITHOUT_A_NETWORK)
+
+
+def new_worker() -> Any:
+    arguments = (os.getpid(), log.getEffectiveLevel())
+    return loky.ProcessPoolExecutor(
+        1, initializer=_start_worker, initargs=arguments, env=_ENVIRONMENT
+    )
 
 
 def _start_worker(parent: int, log_level: int) -> None:

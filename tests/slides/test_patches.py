@@ -7,7 +7,8 @@ from scipy import ndimage
 
 from benchmarks._slides import write_large_slide
 from mmsub._util.errors import MmsubError
-from mmsub.slides.encoding import TextureEncoder, choose_patches, richest_first, tissue_share
+from mmsub.slides.choosing import PatchChoice, richest_first, tissue_share
+from mmsub.slides.encoding import TextureEncoder
 from mmsub.slides.overview import Overview
 from mmsub.slides.reader import Slide
 from mmsub.slides.settings import PatchSettings
@@ -39,7 +40,7 @@ def test_no_patch_is_taken_from_under_ink(tmp_path, slide, colour):
     rgb[:, 512:768] = colour
     Image.fromarray(rgb).save(tmp_path / "inked.png", compress_level=1)
     with Slide(tmp_path / "inked.png", 0.5) as inked:
-        cells, _ = choose_patches(Overview(inked, SMALL), 80)
+        cells, _ = PatchChoice(Overview(inked, SMALL)).richest(80)
     assert len(cells) > 40
     assert not np.isin(cells[:, 1], (4, 5)).any()
 
@@ -82,7 +83,7 @@ def test_an_absurd_scale_is_refused(tmp_path):
 def test_screening_finds_patches_as_rich_as_reading_them_all(tmp_path, shared_data):
     write_large_slide(tmp_path / "large.tiff", shared_data, area=0.16, breast=False)
     with Slide(tmp_path / "large.tiff") as large:
-        _, shares = choose_patches(Overview(large, PatchSettings(), threads=2), 20, threads=2)
+        _, shares = PatchChoice(Overview(large, PatchSettings(), threads=2), threads=2).richest(20)
     level = tifffile.imread(tmp_path / "large.tiff", key=1)
     patches = level.reshape(-1, 128, level.shape[1] // 128, 128, 3).swapaxes(1, 2)
     exact = np.sort([tissue_share(patch.copy(), 20) for row in patches for patch in row])[-20:]
@@ -94,7 +95,7 @@ def test_real_ink_is_not_tissue(shared_data, scale):
     for path in (shared_data / "slides").glob("no-tissue-*-pen.png"):
         with Slide(path, scale) as inked:
             overview = Overview(inked, PatchSettings())
-            assert not len(choose_patches(overview, 50)[0])
+            assert not len(PatchChoice(overview).richest(50)[0])
         assert "pen ink" in str(overview.no_tissue())
 
 
