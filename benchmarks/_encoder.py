@@ -12,19 +12,21 @@ from torchvision import transforms
 
 
 @cache
-def plain_encoder(weights: str, number_type: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def plain_encoder(
+    weights: str, number_type: str, device: str
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The paper's transform, and the network with the channels last, warmed up."""
     dtype = getattr(torch, number_type)
     network = timm.create_model("inception_v3", num_classes=0).eval()
     network.load_state_dict(load_file(weights), strict=False)
-    network.to(memory_format=torch.channels_last)
+    network.to(device, memory_format=torch.channels_last)
     steps = transforms.Resize(342), transforms.CenterCrop(299), transforms.ToTensor()
     transform = transforms.Compose([Image.fromarray, *steps, transforms.Normalize(0.5, 0.5)])
     network.to(dtype)
 
     @torch.inference_mode()
     def encode(images: torch.Tensor) -> torch.Tensor:
-        return network(images.to(dtype, memory_format=torch.channels_last)).float()
+        return network(images.to(device, dtype, memory_format=torch.channels_last)).float()
 
     encode(torch.zeros(4, 3, 299, 299))
     return transform, encode

@@ -14,13 +14,14 @@ import openslide
 import psutil
 import tifffile
 
+from benchmarks._timing import device_parser
 from mmsub._util.arrays import Array
 
 _UNIT, _TILE, _KINDS, _GLASS = 1024, 256, 96, 243
 
 
 def parser_with_data(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+    parser = device_parser(description)
     parser.add_argument(
         "--data",
         type=Path,

@@ -17,10 +17,20 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
 
-from benchmarks._slides import add_timing_options, monuseg_tiles, parser_with_data, timed
+from benchmarks._slides import (
+    add_timing_options,
+    monuseg_tiles,
+    parser_with_data,
+    timed,
+    write_large_slide,
+)
 from mmsub._util.arrays import Array, Floats
-from mmsub._util.devices import quickest_type
+from mmsub._util.devices import pick_device, quickest_type
+from mmsub.slides.graphing import Graphing
 from mmsub.slides.nuclei import WatershedDetector
+from mmsub.slides.overview import Overview
+from mmsub.slides.reader import Slide
+from mmsub.slides.settings import GraphSettings
 from mmsub.slides.tissue import haematoxylin
 from mmsub.slides.weights import TIATOOLBOX_MODELS
 
@@ -30,21 +40,62 @@ MATCHING_PIXELS = 12
 def run(arguments: list[str]) -> dict[str, Any]:
     parser = parser_with_data(__doc__)
     add_timing_options(parser)
-    parser.add_argument("--windows", type=int, default=4, help="along each side, at most 5")
+    parser.add_argument("--windows", type=int, default=4, help="along each side of the tile")
+    parser.add_argument("--area", type=float, help="also time a graph of such a share of a slide")
     parser.add_argument("--weights", type=Path, help="a folder with HoVer-Net's. Else seeded ones")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     cv2.setNumThreads(0)
+    device = pick_device(options.device)
+    dtype = torch.float32 if options.float32 else quickest_type(device)
     tiles = monuseg_tiles(options.data)
-    with tempfile.TemporaryDirectory() as folder:
-        rgb = next(iter(tiles.values()))
+    result = score_watershed(tiles) if tiles else {}
+    rgb = next(iter(tiles.values())) if tiles else _skin(options.data)
+    with tempfile.TemporaryDirectory() as name:
+        weights = options.weights or Path(name)
         if options.weights is None:
-            seed_weights("hovernet", Path(folder), rgb[-256:, -256:])
-        dtype = torch.float32 if options.float32 else quickest_type(torch.device("cpu"))
-        hovernet = compare_hovernet(
-            rgb, options.weights or Path(folder), options.windows, dtype, options.clock
+            seed_weights("hovernet", weights, rgb[-256:, -256:])
+        if options.area:
+            write_large_slide(
+                Path(name, "slide.tiff"), options.data, area=options.area, breast=False
+            )
+            result["slide"] = _graph(
+                Path(name, "slide.tiff"), weights, str(device), options.threads
+            )
+        rgb = np.pad(rgb, ((0, 1000), (0, 1000), (0, 0)), "symmetric")
+        result |= compare_hovernet(rgb, weights, options.windows, dtype, options.clock, str(device))
+    return {"seeded_weights": options.weights is None, **result}
+
+
+def _skin(data: Path) -> Array:
+    """Tissue at 0.25 µm/px for a machine without the MoNuSeg tiles."""
+    with Slide(data / "slides" / "CMU-1-Small-Region.svs") as slide:
+        return slide.read_scaled(900, 800, (1000, 1000), 0.5)
+
+
+def _graph(path: Path, weights: Path, device: str, threads: int) -> dict[str, Any]:
+    """A slide's whole graph, and the seconds that each of its overlapping steps took in all."""
+    graphing = Graphing(GraphSettings(detector="hovernet"), weights, device)
+    detector, spent = graphing.detector, {"maps": [], "nuclei": []}
+    detector.maps(np.zeros((256, 256, 3), np.uint8), np.ones((256, 256), bool))
+
+    def noted(seconds: list[float], step: Any, *arguments: Any) -> Any:
+        result, own = timed(partial(step, *arguments))
+        seconds.append(own)
+        return result
+
+    for step, seconds in spent.items():
+        setattr(detector, step, partial(noted, seconds, getattr(detector, step)))
+    places = {"path": path.with_suffix(".h5"), "scratch": path.with_name("tiles")}
+    with Slide(path) as slide:
+        overview = Overview(slide, graphing.settings, threads)
+        (_, made), whole = timed(
+            partial(graphing.write, overview, digest="", threads=threads, **places)
         )
-    return {**score_watershed(tiles), "seeded_weights": options.weights is None, **hovernet}
+    mm2 = overview.shares().sum() * (graphing.settings.patch_microns / 1000) ** 2
+    seconds = {"whole": whole, "network": sum(spent["maps"]), "after": sum(spent["nuclei"])}
+    rounded = {step: round(own, 2) for step, own in seconds.items()}
+    return {"result": made, "mm2_of_tissue": round(mm2, 2), "seconds": rounded}
 
 
 def detection_f1(found: Floats, expected: Floats) -> float:
@@ -121,6 +172,7 @@ def compare_hovernet(
     windows: int,
     dtype: torch.dtype = torch.float32,
     clock: str = "perf_counter",
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """From the same pixels to a table of nuclei, in the same number type, after a warm-up.
 
@@ -141,29 +193,35 @@ def compare_hovernet(
     rgb = np.ascontiguousarray(rgb[: side + 2 * CONTEXT, : side + 2 * CONTEXT])
     tissue = np.ones(rgb.shape[:2], bool)
     images = sliding_window_view(rgb, (WINDOW, WINDOW, 3))[::ANSWERED, ::ANSWERED]
-    images = torch.tensor(images.reshape(-1, 1, WINDOW, WINDOW, 3))
+    on_gpu = device != "cpu"
+    batches = torch.tensor(images.reshape(-1, WINDOW, WINDOW, 3)).split(32 if on_gpu else 1)
     network = trained_network("hovernet", weights)
-    torch.nn.Module.to(network, memory_format=torch.channels_last)
+    torch.nn.Module.to(network, device, memory_format=torch.channels_last)
     # Its own upsampling fails in bfloat16 on a CPU.
     network.upsample2x = torch.nn.Upsample(scale_factor=2)
     # It hands its outputs to NumPy, which has no bfloat16.
     network.register_forward_hook(lambda _, __, heads: {k: v.float() for k, v in heads.items()})
 
     def infer(image: torch.Tensor) -> Array:
-        with torch.autocast("cpu", torch.bfloat16, dtype != torch.float32):
-            return np.concatenate(HoVerNet.infer_batch(network, image, device="cpu"), axis=-1)
+        with torch.autocast("cuda" if on_gpu else "cpu", torch.bfloat16, dtype != torch.float32):
+            return np.concatenate(HoVerNet.infer_batch(network, image, device=device), axis=-1)
 
-    def peer() -> tuple[Array, Any]:
-        heads = np.reshape([*map(infer, images)], (windows, windows, ANSWERED, ANSWERED, 4))
-        heads = heads.swapaxes(1, 2).reshape(side, side, 4)
+    def peer_maps() -> Array:
+        heads = np.concatenate([*map(infer, batches)]).reshape(windows, windows, ANSWERED, -1, 4)
+        return heads.swapaxes(1, 2).reshape(side, side, 4)
+
+    def peer_nuclei(heads: Array) -> Any:
         instances = HoVerNet._proc_np_hv(heads[..., :1], heads[..., 1:3])
-        return heads, HoVerNet.get_instance_info(instances, heads[..., 3], verbose=False).values()
+        return HoVerNet.get_instance_info(instances, heads[..., 3], verbose=False).values()
 
     with mock.patch("mmsub.slides.tiatoolbox_models.quickest_type", return_value=dtype):
-        detector = HoVerNetDetector(weights, "cpu")
+        detector = HoVerNetDetector(weights, device)
     if windows > 1:
-        infer(images[0]), detector.network(images[0].numpy())
-    (expected, found), peer_seconds = timed(peer, clock)
+        infer(batches[0]), infer(batches[-1])
+        detector.network(batches[0][:1].numpy())
+    expected, peer_seconds = timed(peer_maps, clock)
+    found, peer_after_seconds = timed(lambda: peer_nuclei(expected), clock)
+    peer_seconds += peer_after_seconds
     maps, network_seconds = timed(lambda: detector.maps(rgb, tissue), clock)
     nuclei, after_seconds = timed(lambda: detector.nuclei(maps, rgb), clock)
     seconds = network_seconds + after_seconds
@@ -178,9 +236,12 @@ def compare_hovernet(
         "offset_error": round(float(error), 4),
         "nuclei": [len(nuclei), len(centres)],
         "nuclei_f1": round(detection_f1(nuclei[:, :2] / 0.25, centres), 3),
-        "peer_seconds_per_mm2": round(peer_seconds / mm2),
-        "seconds_per_mm2": round(seconds / mm2),
-        "of_which_post_processing": round(after_seconds / mm2, 1),
+        "peer_seconds_per_mm2": round(peer_seconds / mm2, 1),
+        "seconds_per_mm2": round(seconds / mm2, 1),
+        "of_which_post_processing": {
+            "mmsub": round(after_seconds / mm2, 1),
+            "peer": round(peer_after_seconds / mm2, 1),
+        },
         "peer": "tiatoolbox",
         "ratio": round(peer_seconds / seconds, 2),
     }

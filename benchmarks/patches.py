@@ -28,8 +28,9 @@ from benchmarks._slides import (
     timed,
     write_large_slide,
 )
+from benchmarks.encoder import seed_encoder
 from mmsub._util.arrays import Array, Floats
-from mmsub._util.devices import quickest_type
+from mmsub._util.devices import pick_device, quickest_type
 from mmsub.slides.encoding import PatchEncoding
 from mmsub.slides.feature_files import load_boxes, load_features
 from mmsub.slides.overview import Overview
@@ -38,7 +39,7 @@ from mmsub.slides.reader import Slide
 from mmsub.slides.settings import PatchSettings
 from mmsub.slides.weights import encoder_folder
 
-SIDE, BATCH = 512, 4
+SIDE = 512
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
@@ -47,6 +48,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("--area", type=float, default=1, help="in slides of 40,960 x 30,720")
     parser.add_argument("--tissue", type=float, default=0.5, help="the share that is not glass")
     parser.add_argument("--skin", action="store_true", help="tissue with few full patches")
+    parser.add_argument("--seeded", action="store_true", help="weights that need no download")
     parser.add_argument("--repeats", type=int, default=3, help="the quickest of these counts")
     parser.add_argument("--lazyslide", type=Path, help="the Python of an environment with it")
     parser.add_argument("--study", type=json.loads, default={}, help="--memory's keys, as JSON")
@@ -71,11 +73,14 @@ def _compare(path: Path, options: Any) -> dict[str, Any]:
     """Imports and loading the network are left out on all sides: they happen only once."""
     threads, settings, output = options.threads, PatchSettings(), path.with_suffix(".h5")
     torch.set_num_threads(threads)
-    dtype = torch.float32 if options.float32 else quickest_type(torch.device("cpu"))
+    device, folder = pick_device(options.device), path.parent if options.seeded else None
+    if folder:
+        seed_encoder(settings.encoder, folder, device)
+    dtype = torch.float32 if options.float32 else quickest_type(device)
     with mock.patch("mmsub.slides.backbone.quickest_type", return_value=dtype):
-        encoding = PatchEncoding(settings, None, "cpu")
-    weights = encoder_folder(settings.encoder) / "model.safetensors"
-    encoder = str(weights), str(dtype).removeprefix("torch.")
+        encoding = PatchEncoding(settings, folder, str(device))
+    weights = encoder_folder(settings.encoder, folder) / "model.safetensors"
+    encoder = str(weights), str(dtype).removeprefix("torch."), str(device)
     clock, checking = options.clock, []
 
     def ours() -> Floats:
@@ -114,7 +119,7 @@ def _compare(path: Path, options: Any) -> dict[str, Any]:
 
 
 def _tiatoolbox(
-    path: Path, corners: Array, encoder: tuple[str, str], options: Any
+    path: Path, corners: Array, encoder: tuple[str, str, str], options: Any
 ) -> Callable[[], tuple[Floats, float]]:
     """Its reader on threads, straight into the network, which spares it its engine's start-up."""
     from tiatoolbox.tools.patchextraction import SlidingWindowPatchExtractor
@@ -127,14 +132,14 @@ def _tiatoolbox(
         SlidingWindowPatchExtractor(reader, SIDE, input_mask="otsu", min_mask_ratio=0.05)
         with ThreadPoolExecutor(options.threads) as pool:
             patches = pool.map(lambda at: transform(reader.read_rect(at, (SIDE, SIDE))), corners)
-            batches = itertools.batched(patches, BATCH, strict=False)
-            return torch.cat([encode(torch.stack(batch)) for batch in batches]).numpy()
+            batches = itertools.batched(patches, 4 if encoder[2] == "cpu" else 64, strict=False)
+            return torch.cat([encode(torch.stack(batch)) for batch in batches]).cpu().numpy()
 
     return lambda: timed(run, options.clock)
 
 
 def _lazyslide(
-    stack: ExitStack, path: Path, corners: Array, encoder: tuple[str, str], options: Any
+    stack: ExitStack, path: Path, corners: Array, encoder: tuple[str, str, str], options: Any
 ) -> Callable[[], tuple[Floats, float]]:
     np.save(path.with_name("corners.npy"), corners)
     script = Path(__file__).with_name("_lazyslide.py")
