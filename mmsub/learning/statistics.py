@@ -1,9 +1,9 @@
 """Feature statistics from totals: counts, then means and variances, then the Gram matrix.
 
-The Gram matrix preconditions the solver, and fills missing values. Counting is not enough to hide
-a rare category in it: the other categories still add up to one for all but its few patients. So
-whole-number features are jittered, and one that the others give for all but a few patients is
-dropped before any gradient is asked.
+The Gram matrix preconditions the solver and fills missing values, so it ends up in the model. Where
+two columns differ in one patient, the difference of their exact rows is that patient's record. So
+every feature is clipped and jittered in it. A rare category gives such a difference too, since the
+others add up to one for everybody else: one of those is dropped before any gradient is asked.
 """
 
 import math
@@ -26,7 +26,7 @@ from mmsub.study import Study
 
 # With fewer, a patient's features can be tested against the Gram matrix for membership.
 PATIENTS_PER_FEATURE = 3
-# Summed over all patients, the jitter is this many times one patient's part.
+# In units of one patient's usual part: the most that a patient may add, and the jitter's total.
 _JITTER = 3
 _PATIENTS_PER_PROBE = 10
 _MOST_PROBES = 64
@@ -145,11 +145,14 @@ def fit_scaling(
 
 
 class _GramQuestion(ModalityQuestion):
+    """Each z-score is clipped to its `limit`, and jittered so that its sum is off by as much."""
+
     scaling: Attached
 
     def check_scaling(self, terms: Terms, **others: Spec) -> None:
         specs = scaling_specs(self.scaling, terms.width(self.modality))
-        terms.bundle(self.scaling, {**specs, "jitter": Spec(specs["kept"].shape), **others})
+        blur = dict.fromkeys(("limit", "jitter"), Spec(specs["kept"].shape))
+        terms.bundle(self.scaling, specs | blur | others)
 
     def scores(self, site: Site) -> Floats:
         """The jitter is drawn from the ID, so that it does not depend on the site.
@@ -158,10 +161,10 @@ class _GramQuestion(ModalityQuestion):
         """
         inputs, jitter = site.inputs(self.modality), self.scaling["jitter"]
         scores = standardise(self.scaling, inputs.features)
-        if jitter.any():
-            seeds = patient_hashes(inputs.patients, seed=site.study.seed, purpose=self.modality)
-            for row, seed in zip(scores, seeds, strict=True):
-                row += jitter * np.random.default_rng(seed).standard_normal(len(jitter))
+        scores.clip(-self.scaling["limit"], self.scaling["limit"], out=scores)
+        seeds = patient_hashes(inputs.patients, seed=site.study.seed, purpose=self.modality)
+        for row, seed in zip(scores, seeds, strict=True):
+            row += jitter * np.random.default_rng(seed).standard_normal(len(jitter))
         return np.nan_to_num(scores)
 
 
@@ -220,18 +223,19 @@ def fit_statistics(modality: str, training: Training) -> Steps[tuple[ArrayBundle
         return (yield from sketch_statistics(modality, patients, scaling))
 
     whole = scaling.pop("whole")
-    jitter = _jitter(whole, scaling["scale"], patients)
+    blur = _blur(whole, scaling["scale"], patients)
     released = np.triu(pairs >= floor)
     question = Gram(
         modality=modality,
         patients=int(pairs[released].min()),
-        scaling=ArrayBundle({**scaling, "jitter": jitter, "released": released}),
+        scaling=ArrayBundle({**scaling, **blur, "released": released}),
     )
     gram = np.zeros_like(pairs)
     gram[released] = (yield from ask(question))["products"]
-    gram += np.triu(gram, k=1).T - np.diag(jitter**2 * pairs.diagonal())
+    gram += np.triu(gram, k=1).T - np.diag(blur["jitter"] ** 2 * pairs.diagonal())
 
-    kept = _distinct(gram * np.outer(scaling["scale"], scaling["scale"]), whole, floor=floor)
+    parts = blur["limit"] / _JITTER
+    kept = _distinct(gram / np.outer(parts, parts), whole, floor=floor)
     variances, directions = np.linalg.eigh((gram / pairs.clip(1))[np.ix_(kept, kept)])
     variances = variances.clip(0)
     scaling = {name: values[kept] for name, values in scaling.items()}
@@ -239,8 +243,10 @@ def fit_statistics(modality: str, training: Training) -> Steps[tuple[ArrayBundle
     return ArrayBundle(scaling), Spectrum(directions, variances, 0)
 
 
-def _jitter(whole: Mask, scale: Floats, patients: int) -> Floats:
-    return whole * _JITTER / np.sqrt(patients) / scale
+def _blur(whole: Mask, scale: Floats, patients: int) -> Arrays:
+    """A patient's usual part is a standard deviation, or a whole number's step if that is more."""
+    limit = _JITTER * np.maximum(whole / scale, 1)
+    return {"limit": limit, "jitter": limit / math.sqrt(patients)}
 
 
 def _distinct(scatter: Floats, whole: Mask, *, floor: int) -> Mask:
@@ -265,11 +271,11 @@ def sketch_statistics(
     modality: str, patients: int, scaling: Arrays
 ) -> Steps[tuple[ArrayBundle, Spectrum]]:
     """As `fit_statistics`, after `fit_scaling`, by the Nystroem approximation in one pass."""
-    jitter = _jitter(scaling.pop("whole"), scaling["scale"], patients)
+    blur = _blur(scaling.pop("whole"), scaling["scale"], patients)
     width = len(scaling["kept"])
     count = int(np.clip(min(patients // _PATIENTS_PER_PROBE, width // 2), 1, _MOST_PROBES))
     probes = np.linalg.qr(np.random.default_rng(0).normal(size=(width, count))).Q
-    sent = ArrayBundle({**scaling, "jitter": jitter, "probes": probes})
+    sent = ArrayBundle({**scaling, **blur, "probes": probes})
     question = GramSketch(modality=modality, patients=patients, scaling=sent)
     sketch = (yield from ask(question))["products"] / patients
     values, vectors = np.linalg.eigh(probes.T @ sketch)
