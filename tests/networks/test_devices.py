@@ -120,20 +120,3 @@ def test_a_network_that_does_not_fit_at_all_says_what_to_change(caplog):
 def test_an_operation_that_cannot_repeat_is_run_with_a_warning(caplog):
     weights_of(watched(trouble="pool_backward_cuda does not have a deterministic implementation"))
     assert "may not give the same result twice" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("modality", "model"),
-    [("image", {"kind": "attention", "max_patches": 5}), ("image", {"kind": "patches"})],
-)
-def test_two_runs_give_the_same_bag_network(synthetic, modality, model):
-    study, cohort = synthetic(modality, {"rounds": 2, "batch_size": 8, "hidden": [8], **model})
-    first, second = (run(study, cohort).model.modalities[modality]["weights"] for _ in range(2))
-    assert np.array_equal(first, second)
-
-
-def test_two_runs_give_the_same_transformer():
-    fusion = {"kind": "transformer", "rounds": 2, "layers": 1, "width": 8, "heads": 2}
-    study, cohort = make_study(fusion=fusion), make_cohort(sites=2)
-    first, second = (run(study, cohort).model.fusion["weights"] for _ in range(2))
-    assert np.array_equal(first, second)

@@ -28,11 +28,10 @@ def run_network(
     With `alone`, each patient is a batch, so that no other can change how it is rounded.
     """
     network, device, rows = examples.network, device_of(examples), np.arange(len(examples.inputs))
-    module = restore(examples, chunks).eval()
 
     @torch.no_grad()
     def run(size: int) -> Floats:
-        compute = getattr(module.to(device), method)
+        compute = getattr(restore(examples, chunks, device).eval(), method)
         batches = batches_on(device, examples, np.split(rows, rows[size::size]))
         return np.concatenate([compute(*batch).float().cpu().numpy() for batch in batches])
 
@@ -57,7 +56,7 @@ def train_locally(examples: Examples, chunks: Sequence[Floats], seed: int) -> Lo
 
 def _train(examples: Examples, chunks: Sequence[Floats], seed: int, at_once: int) -> LocalResult:
     network, device = examples.network, device_of(examples)
-    module = restore(examples, chunks).to(device).train()
+    module = restore(examples, chunks, device).train()
     for layer in batch_norms(module, frozen=True):
         layer.eval()
     with seeded(seed, device):

@@ -44,36 +44,39 @@ def travelling(module: nn.Module) -> list[Tensor]:
 
 
 def flatten(module: nn.Module) -> Floats:
-    return torch.cat([tensor.detach().cpu().reshape(-1) for tensor in travelling(module)]).numpy()
+    """A fresh array, which the caller may change."""
+    tensors = travelling(module)
+    sizes = [tensor.numel() for tensor in tensors]
+    values = np.empty(sum(sizes), np.float32)
+    for tensor, place in zip(tensors, torch.from_numpy(values).split(sizes), strict=True):
+        place.view(tensor.shape).copy_(tensor.detach())
+    return values
 
 
-def restore(examples: Examples, chunks: Sequence[Floats]) -> nn.Module:
-    """The network on the CPU with these weights, or with none as it starts."""
+def restore(
+    examples: Examples, chunks: Sequence[Floats], device: torch.device | str = "cpu"
+) -> nn.Module:
+    """The network with these weights, or with none as it starts."""
     study = examples.study
     with seeded(study.seed):
         module = examples.network.build(examples.setup, examples.inputs, study, starting=not chunks)
     if chunks:
-        load_weights(module, chunks)
-    return module
+        load_weights(module, chunks, device)
+    return module.to(device)
 
 
-def load_weights(module: nn.Module, chunks: Sequence[Floats]) -> None:
-    """The module may need moving to its device afterwards."""
+def load_weights(module: nn.Module, chunks: Sequence[Floats], device: torch.device | str) -> None:
+    """Each is copied once, straight to the device."""
     tensors = travelling(module)
-    edges = np.cumsum([0, *map(len, chunks)])
-    if edges[-1] != sum(tensor.numel() for tensor in tensors):
+    edges = np.cumsum([tensor.numel() for tensor in tensors])
+    weights = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+    if edges[-1] != len(weights):
         raise MmsubError(
             "A network's weights do not fit its settings. Copy the model again, and use the "
             "versions of mmsub and its libraries that trained it."
         )
-    start = 0
-    for tensor in tensors:
-        stop = start + tensor.numel()
-        parts = [
-            chunk[max(start - edge, 0) : stop - edge]
-            for chunk, edge in zip(chunks, edges, strict=False)
-            if edge < stop
-        ]
-        values = torch.from_numpy(np.concatenate(parts, dtype=np.float32)).view(tensor.shape)
-        tensor.data = values if tensor.is_contiguous() else tensor.data.copy_(values)
-        start = stop
+    for tensor, part in zip(tensors, np.split(weights, edges[:-1]), strict=True):
+        values = torch.tensor(part, dtype=torch.float32, device=device).view(tensor.shape)
+        if not tensor.is_contiguous():
+            values = torch.empty_like(tensor, device=device).copy_(values)
+        tensor.data = values
