@@ -14,7 +14,7 @@ from typing import Any
 from mmsub._util.errors import MmsubError
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import clean, heading_key, is_missing
-from mmsub.readers.streams import CHUNK_BYTES, file_chunks, frame_chunks
+from mmsub.readers.streams import CHUNK_BYTES, count_lines, file_chunks, frame_chunks
 
 MAX_LINE_BYTES = 16 << 20
 MAX_LINES_ABOVE_HEADER = 100
@@ -236,7 +236,7 @@ def _joined(upper: list[str], lower: list[str], complete: Collection[str]) -> li
 def limited_blocks(sheet: Sheet, max_rows: int = MAX_ROWS) -> Iterator[bytes]:
     rows = 0
     for block in filter(None, sheet.blocks):
-        rows += block.count(b"\n")
+        rows += count_lines(block)
         if rows > max_rows:
             raise MmsubError(
                 f"{sheet.origin} is past the limit of {max_rows:,} rows for such a table. "

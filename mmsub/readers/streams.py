@@ -14,6 +14,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
+
 from mmsub._util.errors import MmsubError
 
 if TYPE_CHECKING:
@@ -147,7 +149,9 @@ def file_chunks(path: Path, *, sheet: str | None, max_bytes: int) -> Iterator[by
             elif start.startswith(b"PAR1"):
                 chunks = parquet_chunks(path, max_bytes=max_bytes)
             elif start.startswith(b"\x1f\x8b"):
-                chunks = _as_utf8(unpacked(file, path, max_bytes), path, max_bytes)
+                # A file that is cut off or too large is refused before any slow parsing.
+                content = list(_within(unpacked(file, path, max_bytes), max_bytes, path))
+                chunks = _as_utf8(content, path, max_bytes)
             else:
                 check_size(os.fstat(file.fileno()).st_size, max_bytes, path)
                 chunks = _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""), path, max_bytes)
@@ -189,9 +193,27 @@ def unpacked(file: BufferedReader, path: Path, max_bytes: int) -> Iterator[bytes
 
 
 def _as_utf8(chunks: Iterable[bytes], path: Path, max_bytes: int) -> Iterator[bytes]:
+    """ASCII passes as it comes. From the first other byte, the rest of the file is judged whole."""
+    chunks, lines = _within(chunks, max_bytes, path), 0
+    for chunk in chunks:
+        if not chunk.isascii() or b"\0" in chunk:
+            # Empty lines stand in for what has passed, so that an error can name its line.
+            text = _decoded(b"".join([b"\n" * lines, chunk, *chunks]), path)
+            for start in range(lines, len(text), CHUNK_BYTES):
+                yield text[start : start + CHUNK_BYTES].encode()
+            return
+        lines += count_lines(chunk)
+        yield chunk
+
+
+def count_lines(text: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+
+
+def _decoded(content: bytes, path: Path) -> str:
     from charset_normalizer import from_bytes
 
-    content = b"".join(_within(chunks, max_bytes, path))
     # Left to judge how much it reads like prose, the library takes UTF-8 numbers for Windows-1252.
     match = from_bytes(
         content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
@@ -208,6 +230,4 @@ def _as_utf8(chunks: Iterable[bytes], path: Path, max_bytes: int) -> Iterator[by
             f"{path} mixes two encodings: line {line} is UTF-8, and another is not. "
             "Export all of it as UTF-8."
         )
-    del content, match
-    for start in range(0, len(text), CHUNK_BYTES):
-        yield text[start : start + CHUNK_BYTES].encode()
+    return text

@@ -56,6 +56,13 @@ def test_one_row_in_another_encoding_is_refused(refusal):
     assert "mixes two encodings: line 2" in refusal("clinical", content)
 
 
+def test_two_encodings_are_found_after_chunks_of_ascii(refusal, monkeypatch):
+    monkeypatch.setattr("mmsub.readers.streams.CHUNK_BYTES", 16)
+    start = "id,age\n" + "".join(f"P{n},40\n" for n in range(9))
+    content = f"{start}MÜLLER,50\n{start}".encode() + "BÖHM,60\n".encode("cp1252")
+    assert "mixes two encodings: line 11" in refusal("clinical", content)
+
+
 def test_one_spare_cell_does_not_shift_the_other_rows(refusal):
     content = "id,age,grade\n1,50,G1,\n2,60,G2,\n3,70,G3,x\n"
     assert "row 4 has 4 cells under 3 headings" in refusal("clinical", content)

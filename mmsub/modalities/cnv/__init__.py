@@ -88,7 +88,8 @@ class Cnv(Modality):
                 found.patients[row], f"under {self.min_coverage:.0%} of genes measured"
             )
         rows = plausible(found, np.flatnonzero(covered), source, self.levels, reading)
-        calls = calls[rows]
+        if len(rows) < len(calls):
+            calls = calls[rows]
         for level, merged in _MERGED[self.levels].items():
             calls[calls == level] = merged
         features = compact_features(calls, measurable_arms(used), self.genes, self.marker_genes)

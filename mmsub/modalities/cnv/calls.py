@@ -24,7 +24,7 @@ from mmsub.readers.matrices import disagreement
 from mmsub.readers.reading import Reading
 
 _DATE = re.compile(r"\d+[-/. ]+[A-Za-zä]{3,4}\b.*|[A-Za-z]{3}[-/ ]\d+|\d+[-/.]\d+[-/.]\d+.*")
-_GENES_PER_BATCH = 256
+_GENES_PER_BATCH = 512
 # GISTIC2's defaults: a cap on log2 ratios, and the change of copies that counts.
 _CAP, _NOISE = 1.5, 0.1
 _SHORTEST_ARM = 10_000_000
@@ -127,9 +127,9 @@ def _in_table_order(
     # Small batches keep the transposition inside the processor's cache.
     for start in range(0, len(table), _GENES_PER_BATCH):
         wanted = row_of[start : start + _GENES_PER_BATCH]
-        batch = file_calls[wanted].take(columns, axis=1)
+        batch = file_calls[wanted]
         batch[wanted == UNKNOWN_GENE] = UNMEASURED
-        calls[:, start : start + _GENES_PER_BATCH] = batch.T
+        calls[:, start : start + _GENES_PER_BATCH] = batch.T[columns]
     for at in np.flatnonzero(repeats > 1):
         own = rows[firsts[at] : firsts[at] + repeats[at]]
         own_calls = file_calls[own].take(columns, axis=1)

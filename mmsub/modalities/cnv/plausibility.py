@@ -14,8 +14,8 @@ import numpy as np
 
 from mmsub._util.arrays import Floats, Integers
 from mmsub._util.errors import MmsubError
-from mmsub.modalities.cnv.genes import UNMEASURED, gene_table
 from mmsub.modalities.cnv.scale import CnvSource, Scale
+from mmsub.modalities.cnv.tally import tally
 from mmsub.readers.reading import Reading
 
 type Levels = Literal["all", "deep", "signs"]
@@ -127,26 +127,22 @@ class Pattern:
         broadest: The greatest share of an arm that is gained, or that is lost.
     """
 
-    counts: Integers
+    counts: Sequence[int]
     changes: int
     broadest: float
 
     @classmethod
-    def of(cls, calls: Integers) -> Pattern:
-        measured = calls != UNMEASURED
-        known = calls[measured]
-        starts = [arm.start for arm in gene_table().arms.values()]
-        sizes, gained, lost = (
-            np.add.reduceat(genes, starts, dtype=np.int16)
-            for genes in (measured, calls > 0, measured & (calls < 0))
-        )
-        shares = np.maximum(gained, lost)[sizes >= _ARM_GENES] / sizes[sizes >= _ARM_GENES]
-        counts = np.array([np.count_nonzero(known == level) for level in range(-2, 3)])
-        return cls(counts, int(np.count_nonzero(np.diff(known))), shares.max(initial=0))
+    def of_each(cls, calls: Integers) -> list[Pattern]:
+        counts, changes, _ = tally(calls)
+        sizes = counts.sum(axis=2)
+        most = np.maximum(counts[..., :2].sum(axis=2), counts[..., 3:].sum(axis=2))
+        shares = most / np.where(sizes >= _ARM_GENES, sizes, np.inf)
+        totals, broadest = counts.sum(axis=1).tolist(), shares.max(axis=1)
+        return list(map(cls, totals, changes.tolist(), broadest, strict=True))
 
     @property
     def genes(self) -> int:
-        return int(self.counts.sum())
+        return sum(self.counts)
 
     @property
     def altered(self) -> float:
@@ -154,7 +150,7 @@ class Pattern:
 
     @property
     def changes_if_shuffled(self) -> float:
-        return self.genes - (self.counts**2).sum() / self.genes
+        return self.genes - sum(count**2 for count in self.counts) / self.genes
 
     @property
     def is_focal(self) -> bool:
@@ -162,13 +158,13 @@ class Pattern:
         return busy and self.genes >= _GENES_FOR_ARMS and self.broadest < _BROAD
 
     def fault(self, levels: Levels) -> Fault | None:
-        deep, shallow = self.counts[[0, 4]].sum(), self.counts[[1, 3]].sum()
+        deep, shallow = self.counts[0] + self.counts[4], self.counts[1] + self.counts[3]
         if scattered := _scattered([self]):
             return scattered
         if self.genes >= _GENES_FOR_RUNS:
-            if self.counts[4] > self.genes / 2 and not self.counts[:2].any():
+            if self.counts[4] > self.genes / 2 and not any(self.counts[:2]):
                 return _ABSOLUTE
-            if max(self.counts[:2].sum(), self.counts[3:].sum()) > _ONE_SIDED * self.genes:
+            if max(sum(self.counts[:2]), sum(self.counts[3:])) > _ONE_SIDED * self.genes:
                 return _UNCENTRED
         if levels != "deep" and self.is_focal and not (deep and shallow):
             return _FOCAL if shallow else _ONLY_DEEP
@@ -190,7 +186,8 @@ def plausible(
     found: PatientCalls, rows: Integers, source: CnvSource, levels: Levels, reading: Reading
 ) -> Integers:
     """Those of `rows` whose calls can be copy number."""
-    patterns = [Pattern.of(found.calls[row]) for row in rows]
+    everyone = Pattern.of_each(found.calls)
+    patterns = [everyone[row] for row in rows]
     faults = [pattern.fault(levels) for pattern in patterns]
     # With thresholds, the data file has said what each value means.
     values = [found.values[row] for row in rows if found.values and not source.thresholds]
@@ -209,7 +206,7 @@ def plausible(
 
 def _scattered(patterns: Sequence[Pattern]) -> Fault | None:
     # Amplifications and deep deletions alone are often single genes.
-    judged = [p for p in patterns if p.genes >= _GENES_FOR_RUNS and p.counts[[1, 3]].any()]
+    judged = [p for p in patterns if p.genes >= _GENES_FOR_RUNS and (p.counts[1] or p.counts[3])]
     changes = sum(pattern.changes for pattern in judged)
     if changes < max(_MANY_CHANGES, _SCATTERED * sum(p.changes_if_shuffled for p in judged)):
         return None
