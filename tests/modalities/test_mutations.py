@@ -16,7 +16,7 @@ MLL3\t3\tmissense_mutation\tSomatic\tP2
 TP53\t4\tMissense_Mutation\tGermline\tP2
 TP53\t5\tSilent\tSomatic\tP3
 """
-FEATURES = {"P1": [1, 0, 1, 0, np.log(3)], "P2": [0, 1, 0, 0, np.log(2)], "P3": [0] * 5}
+FEATURES = {"P1": [1, 0, 1, 0, np.log1p(2)], "P2": [0, 1, 0, 0, np.log1p(1)], "P3": [0] * 5}
 
 
 @pytest.fixture
