@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from mmsub._util.errors import MmsubError
+from mmsub._util.files import read_limited
 
 MAX_YAML_BYTES = 4 << 20
 MAX_YAML_VALUES = 200_000
@@ -71,14 +72,7 @@ def _describe(problem: ErrorDetails) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a YAML file of keys and values, within the limits on size and nesting."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_YAML_BYTES + 1)
-    except OSError as error:
-        raise MmsubError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(content) > MAX_YAML_BYTES:
-        raise MmsubError(f"{path} is over the limit of {MAX_YAML_BYTES >> 20} MB. Check the path.")
-    values = parse_yaml(content, origin=path)
+    values = parse_yaml(read_limited(path, MAX_YAML_BYTES, what="a YAML file"), origin=path)
     if not isinstance(values, dict):
         raise MmsubError(f"{path} holds no 'key: value' lines. Check that it is the right file.")
     return values

@@ -1,14 +1,18 @@
 """Small made-up cohorts, built in memory, and ways to run them through the real apps."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
+from flwr.common.serde import message_to_proto
 
 from mmsub._util.arrays import softmax
 from mmsub.data.cohort import Cohort
 from mmsub.inputs import Inputs
 from mmsub.jobs.train.stages import train
 from mmsub.study import load_study
+from mmsub_simulation.grid import LocalGrid
 from mmsub_simulation.hospitals import federate, open_gates
 
 CLASSES = ["a", "b", "c"]
@@ -42,6 +46,28 @@ def with_features(cohort, modality, change):
     inputs = cohort.inputs[modality]
     changed = replace(inputs, features=change(inputs.features.copy()))
     return replace(cohort, inputs={**cohort.inputs, modality: changed})
+
+
+@contextmanager
+def wiretap():
+    """Yield a list that gets the bytes of every message through a `LocalGrid`."""
+    seen, push, pull = [], LocalGrid.push_messages, LocalGrid.pull_messages
+
+    def tapped(messages):
+        for message in messages:
+            for record in message.content.array_records.values() if message.has_content() else ():
+                for array in record.values():
+                    array.data = bytes(array.data)
+            seen.append(message_to_proto(message).SerializeToString())
+            yield message
+
+    def tapped_push(grid, messages):
+        return push(grid, tapped(messages))
+
+    with patch.multiple(
+        LocalGrid, push_messages=tapped_push, pull_messages=lambda *a: tapped(pull(*a))
+    ):
+        yield seen
 
 
 def run(study, cohort, **options):

@@ -26,8 +26,8 @@ def log_softmax(logits: Floats, axis: int = -1) -> Floats:
     return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 
 
-def softmax(logits: Floats, axis: int = -1) -> Floats:
-    return np.exp(log_softmax(logits, axis))
+def softmax(logits: Floats) -> Floats:
+    return np.exp(log_softmax(logits))
 
 
 def log_prior(class_counts: Array) -> Floats:

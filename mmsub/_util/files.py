@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves none half-written and none is replaced unasked."""
+"""Reading and writing files, so that a crash leaves none half-written and none is lost unasked."""
 
 import csv
 import json
@@ -15,6 +15,20 @@ from mmsub._util.errors import MmsubError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def read_limited(path: Path, max_bytes: int, *, what: str) -> bytes:
+    """The whole of a file that should be `what`. Reading stops at the limit."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise MmsubError(
+            f"Cannot read {path}: {error.strerror}. Check the path: it should be {what}."
+        ) from None
+    if len(content) > max_bytes:
+        raise MmsubError(f"{path} is over the limit of {max_bytes >> 20} MB, so it is not {what}.")
+    return content
 
 
 def check_outputs(paths: Iterable[Path], *, overwrite: bool) -> None:

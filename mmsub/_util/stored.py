@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mmsub._util.errors import MmsubError
-from mmsub._util.files import check_format_version
+from mmsub._util.files import check_format_version, read_limited
 
 MAX_JSON_BYTES = 256 << 20
 _DIGEST_KEY = "sha256"
@@ -34,13 +34,7 @@ def read_stored_json(
     max_bytes: int = MAX_JSON_BYTES,
 ) -> dict[str, Any]:
     """The values, without the version and the digest. `remedy` is for a damaged file."""
-    try:
-        with path.open("rb") as file:
-            text = file.read(max_bytes + 1)
-    except OSError as error:
-        raise MmsubError(f"Cannot read {path}: {error.strerror}. It should be {what}.") from None
-    if len(text) > max_bytes:
-        raise MmsubError(f"{path} is over {max_bytes >> 20} MB, so it is not {what}.")
+    text = read_limited(path, max_bytes, what=what)
     try:
         values = {**json.loads(text)}
         found = values["format_version"]

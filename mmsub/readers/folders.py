@@ -1,6 +1,5 @@
 """A folder with one file for each sample."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from mmsub._util.errors import MmsubError
@@ -11,10 +10,8 @@ MAX_FILES = 100_000
 _NOT_SAMPLES = ("readme", "manifest", "annotations", "license", "md5sum", "gdc_sample_sheet")
 
 
-def sample_files(
-    folder: Path, reading: Reading, suffixes: Collection[str] = ()
-) -> dict[str, list[Path]]:
-    """Each wanted patient's files, at any depth. With `suffixes`, only files that have one.
+def sample_files(folder: Path, reading: Reading) -> dict[str, list[Path]]:
+    """Each wanted patient's files, at any depth.
 
     A file is named after its sample. If all have one name, their folders are.
     """
@@ -23,8 +20,7 @@ def sample_files(
         parts = path.relative_to(folder).parts
         is_aside = any(part.startswith((".", "~$")) for part in parts)
         is_aside |= path.name.casefold().startswith(_NOT_SAMPLES)
-        fits = not suffixes or any(suffix.casefold() in suffixes for suffix in path.suffixes)
-        if fits and not is_aside and sample_name(path.name) != path.name and path.is_file():
+        if not is_aside and sample_name(path.name) != path.name and path.is_file():
             paths.append(path)
         if len(paths) > MAX_FILES:
             raise MmsubError(f"{folder} is past the limit of {MAX_FILES:,} files. Check the path.")

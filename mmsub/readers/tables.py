@@ -5,15 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmsub.readers.headings import ID_HEADINGS
 from mmsub.readers.rows import MAX_ROWS, open_sheet, split_rows
 from mmsub.readers.sources import TableSource
 from mmsub.readers.spelling import clean, heading_key, is_missing, value_key
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_TABLE_BYTES = 256 << 20
 MAX_TABLE_CELLS = 50_000_000
@@ -63,12 +60,6 @@ class Table:
 
     def where(self, row: int, column: int) -> str:
         return f"{self.origin}, row {self.row_numbers[row]}, column {self.headings[column]!r}"
-
-    def to_frame(self) -> pd.DataFrame:
-        import pandas as pd
-
-        columns = {column: self.column(column) for column in range(len(self.headings))}
-        return pd.DataFrame(columns).set_axis(self.headings, axis="columns")
 
 
 def question_of(heading: str) -> str:

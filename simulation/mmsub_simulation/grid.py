@@ -1,36 +1,28 @@
 """A Flower Grid in one process. Messages hold only read-only bytes, so parties share no more."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.serde import message_to_proto
 
 from mmsub_server.base_grid import RUN_ID, BaseGrid
 from mmsub_server.flower_internals import give_id
 
 
 class LocalGrid(BaseGrid):
-    """Runs each node's ClientApp when its reply is pulled, so one reply is in memory at a time.
+    """Runs each node's ClientApp when its reply is pulled, so one reply is in memory at a time."""
 
-    Args:
-        wiretap: Called with the bytes of every message.
-    """
-
-    def __init__(
-        self, apps: Mapping[int, ClientApp], *, wiretap: Callable[[bytes], None] | None = None
-    ) -> None:
+    def __init__(self, apps: Mapping[int, ClientApp]) -> None:
         super().__init__()
         self._apps = apps
         self._contexts = {node: Context(RUN_ID, node, {}, RecordDict(), {}) for node in apps}
-        self._wiretap = wiretap
         self._waiting: dict[str, Message] = {}
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._apps)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        new = {give_id(message): self._carry(message) for message in messages}
+        new = {give_id(message): message for message in messages}
         self._waiting |= new
         return list(new)
 
@@ -38,12 +30,4 @@ class LocalGrid(BaseGrid):
         for message_id in message_ids:
             message = self._waiting.pop(message_id)
             node = message.metadata.dst_node_id
-            yield self._carry(self._apps[node](message, self._contexts[node]))
-
-    def _carry(self, message: Message) -> Message:
-        if self._wiretap:
-            for record in message.content.array_records.values() if message.has_content() else ():
-                for array in record.values():
-                    array.data = bytes(array.data)
-            self._wiretap(message_to_proto(message).SerializeToString())
-        return message
+            yield self._apps[node](message, self._contexts[node])

@@ -97,7 +97,6 @@ def federate[Result](
     work: Callable[[Federation], Result],
     *,
     on_round: Callable[[str], None] = lambda stage: None,
-    wiretap: Callable[[bytes], None] | None = None,
 ) -> Result:
     """Run the ServerApp, doing `work`, against one ClientApp node for each gate."""
     gate_of = dict(enumerate(gates, start=_FIRST_NODE))
@@ -106,7 +105,7 @@ def federate[Result](
     server_app = build_server_app(
         gates[0].agreement, lambda federation: results.append(work(federation)), on_round=on_round
     )
-    grid = LocalGrid(dict.fromkeys(gate_of, client_app), wiretap=wiretap)
+    grid = LocalGrid(dict.fromkeys(gate_of, client_app))
     with keeping_all_freed_memory() if gates[0].site.study.uses_networks else nullcontext():
         server_app(grid, Context(RUN_ID, 0, {}, RecordDict(), {}))
         for gate in gates:

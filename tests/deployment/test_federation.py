@@ -25,6 +25,7 @@ from mmsub_client.site_gate import SiteGate
 from mmsub_server.federation import Federation
 from mmsub_simulation.grid import LocalGrid
 from mmsub_simulation.simulation import simulate
+from tests.support import wiretap
 
 NODES = {"A": 100, "B": 101, "C": 102}
 
@@ -90,10 +91,10 @@ def test_an_errors_text_stays_at_the_site(gates):
     def fail(frames):
         raise KeyError("DEMO-B001")
 
-    gates["B"].reply, seen = fail, []
-    with pytest.raises(MmsubError, match=Code.FAILED.text):
-        count(LocalGrid(apps_of(gates), wiretap=seen.append), gates)
-    assert b"DEMO" not in b"".join(seen)
+    gates["B"].reply = fail
+    with pytest.raises(MmsubError, match=Code.FAILED.text), wiretap() as seen:
+        count(LocalGrid(apps_of(gates)), gates)
+    assert seen and b"DEMO" not in b"".join(seen)
 
 
 class UnsteadyGrid(LocalGrid):

@@ -11,7 +11,7 @@ from mmsub.federation.bundle import ArrayBundle
 from mmsub.federation.question import together
 from mmsub.jobs.train.stages import train
 from mmsub_simulation.hospitals import federate, open_gates
-from tests.support import make_cohort, make_study, run, with_features
+from tests.support import make_cohort, make_study, run, wiretap, with_features
 
 
 def test_work_done_together_shares_rounds_and_gets_its_own_totals():
@@ -85,15 +85,15 @@ def test_a_site_holds_only_its_own_patients():
 
 
 def test_a_sites_error_reaches_the_coordinator_without_its_text(monkeypatch):
-    gates, messages = open_gates(make_study(), make_cohort()), []
+    gates = open_gates(make_study(), make_cohort())
 
     def fail(modality):
         raise ValueError("PATIENT00007 in /data/secret.csv")
 
     monkeypatch.setattr(gates[1].site, "inputs", fail)
-    with pytest.raises(MmsubError, match="site1") as raised:
-        federate(gates, train, wiretap=messages.append)
-    assert b"PATIENT" not in b"".join(messages) + str(raised.value).encode()
+    with pytest.raises(MmsubError, match="site1") as raised, wiretap() as messages:
+        federate(gates, train)
+    assert messages and b"PATIENT" not in b"".join(messages) + str(raised.value).encode()
 
 
 def test_sites_whose_features_differ_are_stopped_before_training():

@@ -7,7 +7,7 @@ import yaml
 from mmsub.data.loading import read_cohort
 from mmsub.slides.graph_building import graph_from_nuclei
 from mmsub.study import load_study
-from mmsub_simulation.synthetic.nucleus_maps import ARRANGEMENTS, draw_nuclei
+from tests.models.nucleus_maps import ARRANGEMENTS, draw_nuclei
 
 
 def pna_study(model=None, **keys):

@@ -11,8 +11,8 @@ from mmsub.federation.site import Site
 from mmsub.models.pna.nodes import NodeMoments
 from mmsub.networks.torch.weights import restore
 from mmsub.slides.graph_building import graph_from_nuclei
-from mmsub_simulation.synthetic.nucleus_maps import rewired
 from tests.models.maps import cohort_of, draw_patients, pna_study
+from tests.models.nucleus_maps import rewired
 from tests.support import fused_probabilities, run, run_recording_totals
 
 BRIEF = {"rounds": 2, "patience": None}

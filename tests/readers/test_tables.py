@@ -107,7 +107,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     book.active.append([7, 0.07])
     book.active["A2"].number_format, book.active["B2"].number_format = "000", "0%"
     book.save(tmp_path / "a.xlsx")
-    assert read_table(tmp_path / "a.xlsx").to_frame().values.tolist() == [["007", "7%"]]
+    assert [list(row) for row in read_table(tmp_path / "a.xlsx").rows] == [["007", "7%"]]
 
 
 def test_merged_cells_are_filled_and_hidden_sheets_passed_over(read):

@@ -14,7 +14,7 @@ from mmsub.learning.scaling import standardise
 from mmsub.learning.statistics import Gram, GramSketch
 from mmsub.study import load_study
 from mmsub_simulation.evaluation import evaluate
-from tests.support import fused_probabilities, run, run_recording_totals
+from tests.support import fused_probabilities, run, run_recording_totals, wiretap
 
 STUDY = load_study("tcga_brca")
 
@@ -64,7 +64,9 @@ def test_masks_change_nothing_and_no_id_is_in_a_message_or_the_model(cohort, rec
     messages = []
     for masks in (True, False):
         study = load_study(STUDY, {"privacy.masks": masks})
-        outcome = run(study, cohort, wiretap=messages.append)
+        with wiretap() as seen:
+            outcome = run(study, cohort)
+        messages += seen
         assert outcome.model.fusion.digest == recorded[0].model.fusion.digest
         assert outcome.record["rounds"] == recorded[0].record["rounds"]
     recorded[0].model.save(tmp_path / "model")

@@ -18,6 +18,7 @@ from mmsub.trained.model_folder import FusedModel
 
 # In training deviations. Cohen's medium difference.
 SHIFTED = 0.5
+_LARGEST_SHOWN = 5
 
 
 def exclusions(model: FusedModel, everyone: Cohort, unlabelled: Mapping[str, str]) -> list[str]:
@@ -85,11 +86,11 @@ def feature_shifts(reference: ArrayBundle, inputs: Inputs) -> list[dict[str, Any
     ]
 
 
-def shift_summary(features: list[dict[str, Any]], *, largest: int = 5) -> dict[str, Any]:
+def shift_summary(features: list[dict[str, Any]]) -> dict[str, Any]:
     shifts = np.array([row["shift"] for row in features])
     return {
         "features": len(shifts),
         "mean_shift": float(np.sqrt((shifts**2).sum() / max(len(shifts), 1))),
         "shifted": int((abs(shifts) > SHIFTED).sum()),
-        "largest": features[:largest],
+        "largest": features[:_LARGEST_SHOWN],
     }

@@ -18,13 +18,13 @@ _PATIENTS_PER_SLIDE = 2
 _NOTICE = "# The patients are synthetic: this shows that the code works, not how accurate it is.\n"
 
 
-def write_study(folder: Path, *, seed: int = 0, slides: bool = False) -> tuple[Path, Path]:
+def write_study(folder: Path, *, slides: bool = False) -> tuple[Path, Path]:
     """Write everything into `folder`, and return the study file and the data file.
 
     With `slides`, slide files give the image and the graph. Without, the image is ready features.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
     patients = draw_patients(generator)
     patients.to_csv(folder / "labels.csv", index=False)
     tables.write_cnv(folder / "cnv.txt.gz", holders_of("cnv", patients), generator)
@@ -38,7 +38,7 @@ def write_study(folder: Path, *, seed: int = 0, slides: bool = False) -> tuple[P
         "clinical": {"path": "clinical.csv"},
     }
     if slides:
-        _write_slides(folder / "slides", holders_of("image", patients)[::_PATIENTS_PER_SLIDE], seed)
+        _write_slides(folder / "slides", holders_of("image", patients)[::_PATIENTS_PER_SLIDE])
         sections |= {"image": IMAGE_SETTINGS, "graph": GRAPH_SETTINGS}
         sources |= {"image": {"slides": "slides"}, "graph": {"slides": "slides"}}
     else:
@@ -52,10 +52,10 @@ def write_study(folder: Path, *, seed: int = 0, slides: bool = False) -> tuple[P
     )
 
 
-def _write_slides(folder: Path, patients: pd.DataFrame, seed: int) -> None:
+def _write_slides(folder: Path, patients: pd.DataFrame) -> None:
     labelled = zip(patients["patient_id"], class_numbers(patients), strict=True)
     with progress("Drawing slides", len(patients)) as advance:
-        for number, (patient, label) in enumerate(labelled, start=seed * len(patients)):
+        for number, (patient, label) in enumerate(labelled):
             write_slide(folder / f"{patient}.tiff", label, number)
             advance()
 
