@@ -53,7 +53,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder) / f"{number}.h5" for number in range(_BAGS)]
         examples = _examples(paths, name, mixed)
-        weights, losses = [flatten(restore(examples, []))], {}
+        weights, losses = flatten(restore(examples)), {}
 
         def ours() -> None:
             losses["mmsub"] = train_locally(examples, weights, seed=0).loss
@@ -69,11 +69,11 @@ def run(arguments: list[str]) -> dict[str, Any]:
             )
             return lambda: losses.update(peer=_epoch(examples, weights, loader, device, mixed))
 
-        workers = min(os.process_cpu_count() or 1, 8)
+        cores = os.process_cpu_count() or 1
         ways = {"mmsub": ours} | {
             f"{'dataloader' if whole else 'row_reader'}_{count}_workers": peer(whole, count)
             for whole in (True, False)
-            for count in (0, workers)
+            for count in sorted({0, cores // 2, cores})
         }
         seconds = median_seconds(ways, turns=5)
     plain = {way: own for way, own in seconds.items() if not way.startswith("row_reader")}

@@ -1,64 +1,37 @@
 """What a hospital's GPU does, each beside plain PyTorch or Opacus on the same device.
 
-These are the patch encoder, and the benchmarks `private_step`, `bag_epoch` and `large_network`.
-`ratio` is the lowest of their ratios. Without a GPU, all of it runs on the CPU.
+These are the benchmarks `encoder`, `private_step`, `bag_epoch` and `large_network`, each in a
+process of its own. `ratio` is the lowest of their ratios.
 """
 
+import json
+import subprocess
+import sys
 from typing import Any
 
-import numpy as np
-import timm
 import torch
-from safetensors.torch import load_file
 
-from benchmarks import bag_epoch, large_network, private_step
-from benchmarks._timing import against_the_quickest, device_parser, median_seconds
+from benchmarks._slides import parser_with_data
 from mmsub._util.devices import pick_device
-from mmsub.slides.backbone import Backbone, FrozenBackbone
-from mmsub.slides.settings import PatchSettings
-from mmsub.slides.weights import encoder_folder
+
+_SMALL = {
+    "encoder": ["--area", "0.01", "--slides", "1", "--networks", "inception_v3"],
+    "large_network": ["--genes", "2000"],
+}
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
-    parser = device_parser(__doc__)
-    parser.add_argument("--genes", default="19216", help="fewer make the CNV network smaller")
+    parser = parser_with_data(__doc__)
+    parser.add_argument("--small", action="store_true", help="less work, to try it on a CPU")
     options = parser.parse_args(arguments)
-    device, passed_on = pick_device(options.device), ["--device", options.device]
-    steps = {
-        "patch_encoder": lambda: _encoder(options.device),
-        "private_step": lambda: private_step.run(passed_on),
-        "bag_epoch": lambda: bag_epoch.run(passed_on),
-        "cnv_round": lambda: large_network.run([*passed_on, "--genes", options.genes]),
-    }
-    results = {}
-    for name, step in steps.items():
-        results[name] = step()
+    device, results = pick_device(options.device), {}
+    for name in ("encoder", "private_step", "bag_epoch", "large_network"):
+        command = [sys.executable, "-m", "benchmarks", name, "--device", options.device]
+        command += ["--data", options.data] if name == "encoder" else []
+        command += _SMALL.get(name, []) if options.small else []
+        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        results[name] = json.loads(printed.splitlines()[-1])
         print(name, results[name], flush=True)
     worst = min(results.values(), key=lambda result: result["ratio"])
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return {"device": card, **results, "peer": worst["peer"], "ratio": worst["ratio"]}
-
-
-def _encoder(device: str) -> dict[str, Any]:
-    """Four batches through InceptionV3, from pixels on the host to features on the host."""
-    settings = PatchSettings()
-    ours = FrozenBackbone(Backbone(settings), device)
-    network = timm.create_model("inception_v3", num_classes=0).eval()
-    weights = load_file(encoder_folder(settings.encoder) / "model.safetensors")
-    network.load_state_dict(weights, strict=False)
-    network.to(ours.device, ours.dtype, memory_format=torch.channels_last)
-    shape = (4, ours.batch, ours.crop, ours.crop, 3)
-    batches = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-
-    @torch.inference_mode()
-    def plain(pixels: Any) -> Any:
-        images = torch.from_numpy(pixels).to(ours.device).permute(0, 3, 1, 2) / 127.5 - 1
-        return network(images.to(ours.dtype)).float().cpu().numpy()
-
-    both = (torch.tensor(encode(batches[0])) for encode in (ours, plain))
-    cosine = torch.cosine_similarity(*both).min().item()
-    ways = {"mmsub": lambda: list(map(ours, batches)), "timm": lambda: list(map(plain, batches))}
-    return {
-        "lowest_cosine": round(cosine, 4),
-        **against_the_quickest(median_seconds(ways, turns=3)),
-    }

@@ -78,7 +78,7 @@ def _compare(kind: str, width: int, turns: int, device: str) -> dict[str, Any]:
     }
     ours = clipped_sum(question, site, site.members("training"), batched=admitted.batched)
     place = pick_device(device)
-    module = restore(examples, question.chunks).to(place)
+    module = restore(examples, question.sent).to(place)
     features = torch.tensor(examples.batcher(np.arange(_PATIENTS))[0], device=place)
     labels = torch.tensor(examples.labels, device=place)
     modes = ["ghost"] + ["hooks", "expanded"] * (len(ours) < _MOST_WEIGHTS_FOR_WHOLE_GRADIENTS)
@@ -109,7 +109,7 @@ def _site(kind: str, width: int, device: str) -> tuple[Gate, PatientGradients]:
     scaling = public_scaling(study.modalities["x"].feature_ranges(), width)
     setup = ArrayBundle(scaling.arrays | class_statistics(np.bincount(labels)), {"modality": "x"})
     task = Task(modality="x", setup=setup, patients=3 * _PATIENTS)
-    weights = ArrayBundle({"values": flatten(restore(task.examples(site)["all"], []))})
+    weights = ArrayBundle({"values": flatten(restore(task.examples(site)["all"]))})
     noise = Plan(agreement, Roster(agreement)).noise["modalities.x.gradients"]
     gate = Gate(site, agreement, policy=policy, mask_key=keys["a"], store=SiteStore())
     return gate, PatientGradients(task=task, weights=(weights,), clip=1, noise=noise)

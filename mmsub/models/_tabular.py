@@ -107,7 +107,7 @@ class TabularNetwork(NetworkModel):
             names = gene_names(fitted)
         else:
             names = [inputs.feature_names[column] for column in fitted["kept"]]
-        module = restore(examples, [fitted["weights"]]).eval()
+        module = restore(examples, fitted["weights"]).eval()
         shift = torch.tensor(examples.prior_shift, dtype=torch.float32)
         module.register_forward_hook(lambda _module, _scores, logits: logits + shift)
         return module, torch.from_numpy(scores), names

@@ -35,7 +35,7 @@ class StartingWeights(NetworkQuestion):
     def answer(self, site: Site) -> Arrays:
         from mmsub.networks.torch import weights
 
-        module = weights.restore(self.task.examples(site)["all"], [])
+        module = weights.restore(self.task.examples(site)["all"])
         return {"sites": np.array(1), "weights": weights.flatten(module)}
 
 
@@ -50,11 +50,11 @@ class PatientGradients(NetworkQuestion, PatientSum):
         self.task.check(terms)
         terms.require(self.task.modality is not None, "private steps of a fusion")
         terms.require(self.clip == self.task.network(terms.study).clip, "this clip")
-        (chunk,) = self.weights
-        terms.bundle(chunk, {"values": self.task.private_weights(terms)})
+        (bundle,) = self.weights
+        terms.bundle(bundle, {"values": self.task.private_weights(terms)})
 
     def shapes(self, study: Study) -> Shapes:
-        return {"gradient": (sum(map(len, self.chunks)),)}
+        return {"gradient": self.weights[0]["values"].shape}
 
     def sensitivity(self) -> float:
         return self.clip
@@ -68,7 +68,7 @@ class PatientGradients(NetworkQuestion, PatientSum):
         build = partial(PatientDifferentiator, examples)
         # Where the gate hands over one patient at a time, each would keep a module.
         own = site.cached(("module", self.task.key), build) if len(site.cohort) > 1 else build()
-        for block_rows, block in own.gradients(self.chunks, rows):
+        for block_rows, block in own.gradients(self.weights[0]["values"], rows):
             # Clipping would undo a weight on the loss, so the weight comes after it.
             factors = weights[examples.labels[block_rows]] / weights.max()
             block.scale(factors * self.clip / np.maximum(block.lengths(), self.clip))
@@ -99,8 +99,8 @@ def dp_sgd(task: Task, network: Network, noise: Noise) -> Steps[Fit]:
     averaged_from = network.private_steps // 2
     mean = np.zeros_like(weights)
     for step in range(network.private_steps):
-        chunks = (ArrayBundle({"values": weights}),)
-        question = PatientGradients(task=task, weights=chunks, clip=network.clip, noise=noise)
+        sent = (ArrayBundle({"values": weights}),)
+        question = PatientGradients(task=task, weights=sent, clip=network.clip, noise=noise)
         gradient = (yield from ask(question))["gradient"]
         weights = weights * (1 - network.private_learning_rate * network.weight_decay)
         weights += adam.step(-gradient)

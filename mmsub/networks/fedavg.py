@@ -140,7 +140,7 @@ def _rounds(
             wide = yield from ask(training.model_copy(update=span))
             values[start : start + WIDE_SPAN] = wide["weights"]
         scale = np.float32(task.patients / total["count"])
-        in_blocks(partial(server.update, values, scale, training.chunks), values)
+        in_blocks(partial(server.update, values, scale, training.sent), values)
         weights = (ArrayBundle({"values": values}),)
     return best, losses, best_round
 
@@ -153,14 +153,14 @@ class _Server:
         self._trainable = trainable if network.server_optimiser == "adam" else 0
         self._adams: dict[int, ServerAdam] = {}
 
-    def update(self, total: Floats, scale: np.float32, before: list[Floats], block: slice) -> None:
+    def update(self, total: Floats, scale: np.float32, before: Floats | None, block: slice) -> None:
         """Turn a block of the sites' total into the next weights, in place."""
         values = total[block]
         values *= scale
-        if not before:
+        if before is None:
             return
         if (count := min(self._trainable, block.stop) - block.start) > 0:
             if block.start not in self._adams:
                 self._adams[block.start] = ServerAdam(count, learning_rate=self._rate)
             values[:count] = self._adams[block.start].step(values[:count])
-        values += before[0][block]
+        values += before[block]

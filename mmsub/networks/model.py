@@ -96,7 +96,7 @@ class NetworkModel(Network, Model):
     def logits(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         from mmsub.networks.torch.local import run_network
 
-        return run_network(self.examples(fitted, inputs, study), [fitted["weights"]])
+        return run_network(self.examples(fitted, inputs, study), fitted["weights"])
 
     def held_out_logits(
         self, held_out: ArrayBundle, inputs: Inputs, folds: Integers, study: Study
@@ -106,12 +106,12 @@ class NetworkModel(Network, Model):
         from mmsub.networks.torch.local import run_network
 
         examples = self.examples(held_out, inputs, study)
-        return run_network(examples, [held_out["weights"]], alone=True)
+        return run_network(examples, held_out["weights"], alone=True)
 
     def represent(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Floats:
         from mmsub.networks.torch.local import run_network
 
-        return run_network(self.examples(fitted, inputs, study), [fitted["weights"]], "represent")
+        return run_network(self.examples(fitted, inputs, study), fitted["weights"], "represent")
 
     def examples(self, fitted: ArrayBundle, inputs: Inputs, study: Study) -> Examples:
         """`inputs` as the fitted network takes them, with the settings that were chosen."""
@@ -127,7 +127,7 @@ class NetworkModel(Network, Model):
         if not sizes:
             return []
         examples = self.examples(fitted, inputs, study)
-        scores = run_network(examples, [fitted["weights"]], "patch_scores")
+        scores = run_network(examples, fitted["weights"], "patch_scores")
         return np.split(scores, np.cumsum(sizes)[:-1])
 
     def questions(self) -> Kinds:

@@ -87,7 +87,7 @@ class Task(BaseModel):
         def count() -> int:
             from mmsub.networks.torch import weights
 
-            return len(weights.flatten(weights.restore(self.examples(terms.site)["all"], [])))
+            return len(weights.flatten(weights.restore(self.examples(terms.site)["all"])))
 
         network = self.network(terms.study)
         reach = _LARGEST_START + _LONGEST_ADAM_STEP * (
@@ -127,14 +127,15 @@ class NetworkQuestion(Question):
 
     def check(self, terms: Terms) -> None:
         self.task.check(terms)
-        for chunk in self.weights:
-            specs = {"values": Spec((min(chunk["values"].size, MAX_WEIGHTS),))}
+        for bundle in self.weights:
+            specs = {"values": Spec((min(bundle["values"].size, MAX_WEIGHTS),))}
             # Once, though several questions name them.
-            terms.site.cached(("chunk", chunk.digest), partial(terms.bundle, chunk, specs))
+            terms.site.cached(("weights", bundle.digest), partial(terms.bundle, bundle, specs))
 
     @property
-    def chunks(self) -> list[Floats]:
-        return [bundle["values"] for bundle in self.weights]
+    def sent(self) -> Floats | None:
+        """The weights. Before the first round there are none, and each site builds the same."""
+        return self.weights[0]["values"] if self.weights else None
 
 
 class NetworkSize(NetworkQuestion):
@@ -149,7 +150,7 @@ class NetworkSize(NetworkQuestion):
         from mmsub.networks.torch import running, weights
 
         examples = self.task.examples(site)["training"]
-        module, device = weights.restore(examples, []), running.device_of(examples)
+        module, device = weights.restore(examples), running.device_of(examples)
         values = weights.flatten(module)
         # A private step must not fail, so a device that is missing or full has to show here.
         running.within_memory(lambda _: module.to(device), 1)
@@ -183,8 +184,8 @@ class TrainedWeights(NetworkQuestion):
         super().check(terms)
         terms.require(self.round < self.task.network(terms.study).rounds, "so many rounds")
         terms.require((self.task.patients or 0) > 0, "training on no patients")
-        for sent in self.chunks:
-            terms.require(self.start + self.length <= len(sent), "more weights than were sent")
+        if self.sent is not None:
+            terms.require(self.start + self.length <= len(self.sent), "more weights than were sent")
 
     def halved(self) -> int:
         return 0 if self.wide else self.length
@@ -202,13 +203,13 @@ class TrainedWeights(NetworkQuestion):
     def _train(self, examples: Examples, seed: int) -> Arrays:
         from mmsub.networks.torch.local import train_locally
 
-        trained = train_locally(examples, self.chunks, seed)
+        trained = train_locally(examples, self.sent, seed)
         change, share = trained.weights, np.float32(trained.count / (self.task.patients or 1))
 
         def weigh(block: slice) -> float:
             own = change[block]
-            for sent in self.chunks:
-                own -= sent[block]
+            if self.sent is not None:
+                own -= self.sent[block]
             own *= share
             return np.maximum(own.max(), -own.min())
 
@@ -242,7 +243,7 @@ class HeldOutLoss(NetworkQuestion):
         labels = examples.labels
         if not len(labels):
             return {"loss": np.array(0), "count": np.array(0)}
-        scores = log_softmax(run_network(examples, self.chunks).astype(np.float64))
+        scores = log_softmax(run_network(examples, self.sent).astype(np.float64))
         return {
             "loss": -scores[np.arange(len(labels)), labels].sum(),
             "count": np.array(len(labels)),

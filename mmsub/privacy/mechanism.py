@@ -8,14 +8,15 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from mmsub._util.arrays import Floats, Mask
+from mmsub._util.parallel import BLOCK_BYTES, in_blocks
 from mmsub._util.progress import log
 from mmsub.federation.question import Noise, PatientSum, UnformedRows
 from mmsub.federation.site import Site
 
 # The smallest uniform is 2**-53, so no draw lies further out than this many deviations.
 FARTHEST_DRAW = 8.6
-# Pairs of draws that stay in a processor's cache.
-_PAIRS_AT_ONCE = 1 << 14
+# Pairs of draws that stay in a processor's cache. They take a quarter of a block.
+_PAIRS_AT_ONCE = BLOCK_BYTES // 64
 
 
 def stream_key(secret: bytes, *context: object) -> bytes:
@@ -26,14 +27,13 @@ class Draws:
     """Random numbers from AES-256-CTR. The same secret and context give the same numbers."""
 
     def __init__(self, secret: bytes, *context: object) -> None:
-        # Each key serves one answer, so the counter can start at zero.
-        cipher = Cipher(algorithms.AES(stream_key(secret, *context)), modes.CTR(bytes(16)))
-        self._stream = cipher.encryptor()
+        self._key = algorithms.AES(stream_key(secret, *context))
 
-    def uniform(self, size: int) -> Floats:
-        """On (0, 1]."""
+    def _uniform(self, size: int, start: int = 0) -> Floats:
+        """On (0, 1], from an even place in the stream. Each key serves one `normal` or `sample`."""
         words = np.zeros(size + 2, dtype="<u8")
-        self._stream.update_into(words[:size].data.cast("B"), words.data.cast("B"))
+        stream = Cipher(self._key, modes.CTR((start // 2).to_bytes(16))).encryptor()
+        stream.update_into(words[:size].data.cast("B"), words.data.cast("B"))
         words >>= 11
         words += 1
         return words[:size].view("<i8") * 2.0**-53
@@ -41,19 +41,24 @@ class Draws:
     def normal(self, size: int) -> Floats:
         """Box-Muller, in float64: a coarser grid of noise would show through the fixed point."""
         draws = np.empty(size + size % 2)
-        for start in range(0, size, 2 * _PAIRS_AT_ONCE):
-            first, second = draws[start : start + 2 * _PAIRS_AT_ONCE].reshape(2, -1)
-            radius = np.sqrt(-2 * np.log(self.uniform(len(first))))
-            # Half the angle's tangent gives its sine and cosine, and NumPy vectorises only that.
-            tangent = np.tan(np.pi * (self.uniform(len(first)) - 0.5))
-            scale = 2 * radius / (1 + tangent * tangent)
-            np.multiply(scale, tangent, out=first)
-            np.subtract(scale, radius, out=second)
+
+        def fill(block: slice) -> None:
+            for start in range(block.start, block.stop, 2 * _PAIRS_AT_ONCE):
+                first, second = draws[start : start + 2 * _PAIRS_AT_ONCE].reshape(2, -1)
+                for_radius, for_angle = self._uniform(2 * len(first), start).reshape(2, -1)
+                radius = np.sqrt(-2 * np.log(for_radius))
+                # Half the angle's tangent gives its sine and cosine. NumPy vectorises only that.
+                tangent = np.tan(np.pi * (for_angle - 0.5))
+                scale = 2 * radius / (1 + tangent * tangent)
+                np.multiply(scale, tangent, out=first)
+                np.subtract(scale, radius, out=second)
+
+        in_blocks(fill, draws)
         return draws[:size]
 
     def sample(self, site: Site, noise: Noise) -> Mask:
         """A Poisson sample of the release's group."""
-        return site.members(noise.group) & (self.uniform(len(site.cohort)) <= noise.rate)
+        return site.members(noise.group) & (self._uniform(len(site.cohort)) <= noise.rate)
 
 
 def noise_deviation(question: PatientSum, noise: Noise, *, honest_sites: int) -> float:

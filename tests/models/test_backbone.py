@@ -83,7 +83,7 @@ def half_tuned(prepared):
 def module_of(study, model, cohort, *, trained=True):
     fitted = model.modalities["image"]
     examples = study.modalities["image"].model.examples(fitted, cohort.inputs["image"], study)
-    return restore(examples, [fitted["weights"]] if trained else [])
+    return restore(examples, fitted["weights"] if trained else None)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_node_scores_average_to_the_logits_and_ignore_other_slides_and_patients(
 def test_the_logits_are_the_sum_of_each_layers_classifier(odd):
     study, cohort, fitted, _ = odd
     network, inputs = study.modalities["graph"].model, cohort.inputs["graph"].take(np.array([2]))
-    module = restore(network.examples(fitted, inputs, study), [fitted["weights"]]).eval()
+    module = restore(network.examples(fitted, inputs, study), fitted["weights"]).eval()
     (graph,) = inputs.details[0].load()
     scaled = (np.log1p(graph.features)[:, fitted["kept"]] - fitted["mean"]) / fitted["scale"]
     layers = [module.linear(module.input(torch.tensor(scaled).float())).relu()]

@@ -35,7 +35,7 @@ def test_only_planned_noisy_sums_leave_and_nothing_mixes_patients(private_run):
     ]
     assert np.flatnonzero(fitted["degrees"]).tolist() == [6]
     examples = STUDY.modalities["graph"].model.examples(fitted, cohort.inputs["graph"], STUDY)
-    assert not batch_norms(restore(examples, [fitted["weights"]]), frozen=False)
+    assert not batch_norms(restore(examples, fitted["weights"]), frozen=False)
 
 
 @pytest.mark.parametrize("kind", [PrivateMean, PatientGradients])

@@ -89,7 +89,7 @@ def test_a_fine_tuned_encoder_predicts_without_the_pretrained_files(
 
     fitted = loaded.modalities["clinical"]
     examples = study.modalities["clinical"].model.examples(fitted, cohort.inputs["clinical"], study)
-    words = restore(examples, [fitted["weights"]]).encoder.embeddings.word_embeddings.weight
+    words = restore(examples, fitted["weights"]).encoder.embeddings.word_embeddings.weight
     np.testing.assert_allclose(
         words.detach(), pretrained.embeddings.word_embeddings.weight.detach(), atol=1e-6
     )

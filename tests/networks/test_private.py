@@ -34,7 +34,7 @@ def gradient_question(study, cohort):
     task = Task(
         modality=name, setup=ArrayBundle({**scaling.arrays, **arrays}), patients=len(cohort)
     )
-    start = flatten(restore(task.examples(Site("", study, cohort))["all"], []))
+    start = flatten(restore(task.examples(Site("", study, cohort))["all"]))
     return PatientGradients(task=task, weights=(ArrayBundle({"values": 3 * start}),), clip=CLIP)
 
 
@@ -81,7 +81,7 @@ def test_ghost_clipping_gives_the_sum_that_opacus_does(kind):
     question, site = gradient_question(study, cohort), Site("", study, cohort)
     chosen = np.arange(len(cohort)) % 7 > 0
     examples = question.task.examples(site)["all"]
-    module = restore(examples, question.chunks).train()
+    module = restore(examples, question.sent).train()
     for layer in module.body[2::3]:
         layer.eval()
     logits = GradSampleModule(module, loss_reduction="sum")(
@@ -107,7 +107,7 @@ def test_other_patients_change_no_bit_of_a_patients_gradient(kind, hidden):
     own = PatientDifferentiator(question.task.examples(Site("", study, cohort))["all"])
 
     def factors(rows):
-        ((_, block),) = own.gradients(question.chunks, np.array(rows))
+        ((_, block),) = own.gradients(question.sent, np.array(rows))
         return torch.cat([part for pair in block._factors for part in pair], dim=1)
 
     everyone = factors(range(90))

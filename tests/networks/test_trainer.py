@@ -49,7 +49,7 @@ def test_one_full_step_a_round_is_gradient_descent_on_the_pooled_patients(imbala
     fitted, model = run(study, COHORT).model.modalities["x"], study.modalities["x"].model
     own = training_patients(study)
     _, features, _ = model.differentiable(fitted, own.inputs["x"], study)
-    module = restore(model.examples(fitted, own.inputs["x"], study), [])
+    module = restore(model.examples(fitted, own.inputs["x"], study))
     optimiser = torch.optim.SGD(module.parameters(), lr=0.3)
     weight = torch.tensor(1 / np.bincount(COHORT.labels)).float() if imbalance != "none" else None
     for _ in range(3):
@@ -181,7 +181,7 @@ def test_a_model_of_the_first_release_keeps_its_equal_classes():
     stored = ArrayBundle({**fitted.arrays, "log_prior": np.log([1 / 3] * 3)}, fitted.meta)
     examples = model.examples(stored, COHORT.inputs["x"], study)
     scores = torch.tensor(examples.batcher(np.arange(len(COHORT)))[0])
-    raw = restore(examples, [stored["weights"]]).eval()(scores).detach()
+    raw = restore(examples, stored["weights"]).eval()(scores).detach()
     np.testing.assert_allclose(model.logits(stored, COHORT.inputs["x"], study), raw, atol=1e-5)
 
 

@@ -126,14 +126,16 @@ def test_isolating_patients_changes_no_honest_answer(recorded):
         assert apart == pytest.approx(together, abs=1e-5)
 
 
-def test_the_noise_is_gaussian_and_independent_on_any_thread():
-    draws = Draws(b"secret").normal(600_001)
-    assert np.array_equal(draws, Draws(b"secret").normal(600_001))
+def test_the_noise_is_gaussian_and_independent_on_any_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    draws = Draws(b"secret").normal(1_100_001)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert np.array_equal(draws, Draws(b"secret").normal(1_100_001))
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert stats.kurtosis(draws) == pytest.approx(0, abs=0.03)
     # Each pair of uniforms gives two draws, so look for a link at every distance.
     for values in (draws, (draws**2 - 1) / 2**0.5):
-        links = np.fft.irfft(np.abs(np.fft.rfft(values, 1 << 20)) ** 2)[1:100_000] / len(values)
+        links = np.fft.irfft(np.abs(np.fft.rfft(values, 1 << 22)) ** 2)[1:600_000] / len(values)
         assert np.abs(links).max() < 0.008
 
 

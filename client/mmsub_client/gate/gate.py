@@ -9,6 +9,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from mmsub._util.arrays import Floats, Mask
+from mmsub._util.parallel import in_blocks
 from mmsub.federation import fixed_point
 from mmsub.federation.agreement import Agreement, Roster
 from mmsub.federation.question import Noise, PatientSum
@@ -222,13 +223,17 @@ class Gate:
         total = clipped_sum(question, site, chosen, batched=batched)
         # Cutting moves two sums no further apart, where an overflow would tell of the patients.
         room = fixed_point.LARGEST_TOTAL / sites / 2
-        total.clip(-room, room, out=total)
+
+        def cut_and_digest(block: slice) -> bytes:
+            own = total[block].clip(-room, room, out=total[block])
+            return hashlib.sha256(np.rint(own * fixed_point.ONE).astype("<i8").data).digest()
+
         # The same noise on two sums would cancel in their difference. A slide that cannot be read,
         # or another device, changes the sum and not the data's digest.
-        summed = hashlib.sha256(np.rint(total * fixed_point.ONE).astype("<i8").data).digest()
+        summed = b"".join(in_blocks(cut_and_digest, total))
         noisy = Draws(self._secret, *context, summed).normal(len(total))
-        noisy *= deviation
-        return np.add(noisy, total, out=noisy)
+        in_blocks(lambda own: np.add(total[own], deviation * noisy[own], out=noisy[own]), noisy)
+        return noisy
 
     def _describe(
         self,

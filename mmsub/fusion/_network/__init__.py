@@ -124,7 +124,7 @@ class NetworkFusion(Network, Fusion):
         from mmsub.networks.torch.local import run_network
 
         examples = Examples(self, fitted, study, outputs, np.empty(0, np.intp), learning=False)
-        return run_network(examples, [fitted["weights"]]).astype(np.float64)
+        return run_network(examples, fitted["weights"]).astype(np.float64)
 
     def questions(self) -> Kinds:
         return (RepresentationWidths, *AVERAGING_QUESTIONS)

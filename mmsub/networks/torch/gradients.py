@@ -67,7 +67,7 @@ class PatientDifferentiator:
 
     def __init__(self, examples: Examples) -> None:
         self._examples, self._device = examples, device_of(examples)
-        self._module = restore(examples, [], self._device).eval()
+        self._module = restore(examples, device=self._device).eval()
         if batch_norms(self._module, frozen=False):
             raise MmsubError(
                 "BatchNorm mixes patients, so it has no place under differential privacy."
@@ -107,10 +107,10 @@ class PatientDifferentiator:
         return size if _rounds_alike[key] else 1
 
     def gradients(
-        self, chunks: Sequence[Floats], rows: Integers
+        self, weights: Floats, rows: Integers
     ) -> Iterator[tuple[Integers, OuterProducts]]:
         """Blocks of `rows`, each with its gradients at these weights."""
-        load_weights(self._module, chunks, self._device)
+        load_weights(self._module, weights, self._device)
         size = _PATIENTS_AT_ONCE if self._is_dense else 1
         blocks = [rows[start : start + size] for start in range(0, len(rows), size)]
         in_a_pass = self._in_a_pass

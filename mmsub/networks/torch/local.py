@@ -20,7 +20,7 @@ _PLAIN_ROWS_AT_ONCE = 256
 
 
 def run_network(
-    examples: Examples, chunks: Sequence[Floats], method: str = "__call__", *, alone: bool = False
+    examples: Examples, weights: Floats | None, method: str = "__call__", *, alone: bool = False
 ) -> Floats:
     """What the module's `method` gives for all the examples, always in float32.
 
@@ -31,7 +31,7 @@ def run_network(
 
     @torch.no_grad()
     def run(size: int) -> Floats:
-        compute = getattr(restore(examples, chunks, device).eval(), method)
+        compute = getattr(restore(examples, weights, device).eval(), method)
         batches = batches_on(device, examples, np.split(rows, rows[size::size]))
         return np.concatenate([compute(*batch).float().cpu().numpy() for batch in batches])
 
@@ -49,14 +49,14 @@ class LocalResult:
     loss: float
 
 
-def train_locally(examples: Examples, chunks: Sequence[Floats], seed: int) -> LocalResult:
-    train = partial(_train, examples, chunks, seed)
+def train_locally(examples: Examples, weights: Floats | None, seed: int) -> LocalResult:
+    train = partial(_train, examples, weights, seed)
     return within_memory(train, examples.network.batch_size)
 
 
-def _train(examples: Examples, chunks: Sequence[Floats], seed: int, at_once: int) -> LocalResult:
+def _train(examples: Examples, weights: Floats | None, seed: int, at_once: int) -> LocalResult:
     network, device = examples.network, device_of(examples)
-    module = restore(examples, chunks, device).train()
+    module = restore(examples, weights, device).train()
     for layer in batch_norms(module, frozen=True):
         layer.eval()
     with seeded(seed, device):
@@ -64,8 +64,8 @@ def _train(examples: Examples, chunks: Sequence[Floats], seed: int, at_once: int
         loss = _run_epochs(module, examples, device, batches, at_once)
     if not np.isfinite(loss):
         raise MmsubError("A network's training loss is not finite. Lower its learning_rate.")
-    weights = class_weights(network.imbalance, examples.setup["class_counts"])
-    return LocalResult(flatten(module), float(weights[examples.labels].sum()), loss)
+    by_class = class_weights(network.imbalance, examples.setup["class_counts"])
+    return LocalResult(flatten(module), float(by_class[examples.labels].sum()), loss)
 
 
 def _run_epochs(

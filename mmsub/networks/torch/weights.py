@@ -1,6 +1,6 @@
 """Between a module and the flat vector that travels: parameters, then BatchNorm's statistics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -54,22 +54,21 @@ def flatten(module: nn.Module) -> Floats:
 
 
 def restore(
-    examples: Examples, chunks: Sequence[Floats], device: torch.device | str = "cpu"
+    examples: Examples, weights: Floats | None = None, device: torch.device | str = "cpu"
 ) -> nn.Module:
     """The network with these weights, or with none as it starts."""
-    study = examples.study
+    study, starting = examples.study, weights is None
     with seeded(study.seed):
-        module = examples.network.build(examples.setup, examples.inputs, study, starting=not chunks)
-    if chunks:
-        load_weights(module, chunks, device)
+        module = examples.network.build(examples.setup, examples.inputs, study, starting=starting)
+    if weights is not None:
+        load_weights(module, weights, device)
     return module.to(device)
 
 
-def load_weights(module: nn.Module, chunks: Sequence[Floats], device: torch.device | str) -> None:
+def load_weights(module: nn.Module, weights: Floats, device: torch.device | str) -> None:
     """Each is copied once, straight to the device."""
     tensors = travelling(module)
     edges = np.cumsum([tensor.numel() for tensor in tensors])
-    weights = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
     if edges[-1] != len(weights):
         raise MmsubError(
             "A network's weights do not fit its settings. Copy the model again, and use the "
