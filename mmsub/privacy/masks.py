@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from mmsub._util.errors import MmsubError
 from mmsub._util.parallel import BLOCK_BYTES, in_blocks
 from mmsub.federation.fixed_point import Words
 
@@ -51,12 +52,18 @@ class Masker:
         self._secrets: dict[str, bytes] = {}
 
     def partners(self, participants: Sequence[str]) -> set[str]:
-        """Raises `ValueError` if no secret can be agreed with one of them."""
+        """Raises if no secret can be agreed with one of them."""
         peers = neighbours(self._site, participants, colluding_sites=self._colluding_sites)
         for peer in peers - self._secrets.keys():
             peer_key = X25519PublicKey.from_public_bytes(bytes.fromhex(self._peer_keys[peer]))
             derivation = HKDF(SHA256(), 32, salt=self._agreement.encode(), info=b"mmsub mask")
-            self._secrets[peer] = derivation.derive(self._key.exchange(peer_key))
+            try:
+                self._secrets[peer] = derivation.derive(self._key.exchange(peer_key))
+            except ValueError:
+                raise MmsubError(
+                    f"The mask key of {peer} is not valid. Ask the coordinator to enrol that "
+                    "site's card again, and to make a new agreement."
+                ) from None
         return peers
 
     def mask(self, answers: Sequence[tuple[Words, Sequence[str]]], *, round_digest: str) -> None:

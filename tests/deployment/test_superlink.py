@@ -1,7 +1,10 @@
 """The contract with Flower's internals: a real SuperLink and real clients, over TLS on loopback."""
 
+import gc
 import os
 import ssl
+import tracemalloc
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -17,6 +20,7 @@ from benchmarks._relay import Relay
 from mmsub._util.errors import MmsubError
 from mmsub._version import PROTOCOL
 from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES, as_object, join, split
+from mmsub_client import client_app
 from mmsub_client.connection import Unreachable, WrongCertificate, connect
 from mmsub_server import federation
 from mmsub_server.certificates import make_certificate
@@ -82,6 +86,23 @@ def test_a_message_goes_there_and_back(parties, grid, frames):
     reply = reply_to(grid, tickets)
     assert frames_of(reply) == frames[::-1]
     assert reply.metadata.src_node_id == grid.nodes["A"]
+
+
+def test_a_large_message_is_freed_without_the_garbage_collector(parties, grid):
+    def echo(fleet):
+        tickets = ask(grid, "A", [bytes(2 * CHUNK_BYTES)], 2 * CHUNK_BYTES)
+        message = fleet.receive()
+        fleet.send(Message(content_of(client_app.frames_of(message)), reply_to=message))
+        return len(federation.frames_of(reply_to(grid, tickets).content)[0])
+
+    with node(parties, "A") as fleet, ExitStack() as undo:
+        undo.callback(gc.enable)
+        undo.callback(tracemalloc.stop)
+        gc.disable()
+        tracemalloc.start()
+        assert echo(fleet) == 2 * CHUNK_BYTES
+        kept, _ = tracemalloc.get_traced_memory()
+    assert kept < CHUNK_BYTES
 
 
 def test_an_error_comes_back_as_its_code_alone(parties, grid):

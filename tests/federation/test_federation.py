@@ -73,6 +73,8 @@ def test_a_digest_covers_every_block_whatever_the_cores(monkeypatch):
         values[:], values[changed] = 0, 1
         digests.append(ArrayBundle({"values": values}).digest)
     assert digests[0] == digests[1] and len(set(digests)) == 4
+    # Agreements store digests, so neither the blocks nor the way they are hashed may change.
+    assert digests[0].startswith("49a5e1c26be72eec")
 
 
 def test_a_site_holds_only_its_own_patients():

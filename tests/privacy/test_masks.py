@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
 
+from mmsub._util.errors import MmsubError
 from mmsub.federation import fixed_point
 from mmsub.federation.refusal import Code
 from mmsub.learning.statistics import FeatureCounts
@@ -67,7 +68,7 @@ def test_a_partners_invalid_key_fails_a_round_before_any_patient_is_read(hospita
     study = hospitals(make_study(), trust_coordinator=True)
     study.gates["site0"]._masker._peer_keys["site1"] = "0" * 64
     monkeypatch.setattr(FeatureCounts, "answer", lambda *_: pytest.fail("patients were read"))
-    with pytest.raises(ValueError, match="shared key"):
+    with pytest.raises(MmsubError, match="mask key of site1 is not valid"):
         study.ask(COUNTS)
 
 
