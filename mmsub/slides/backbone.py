@@ -20,7 +20,7 @@ from mmsub._util.devices import pick_device, quickest_type
 from mmsub._util.errors import MmsubError
 from mmsub.slides.encoders import PATHOLOGY_ENCODERS, Interpolation, Pooling
 from mmsub.slides.feeding import Feeder
-from mmsub.slides.inference import fold_batch_norms, placed
+from mmsub.slides.inference import fold_batch_norms, fuse_convolutions, placed
 from mmsub.slides.reader import PatchShape
 from mmsub.slides.settings import PatchSettings
 from mmsub.slides.weights import SAFETENSORS, encoder_folder
@@ -112,6 +112,7 @@ class FrozenBackbone:
         self.batch = 64 if self.device.type == "cuda" else 4
         fold_batch_norms(backbone.eval())
         self._backbone = placed(backbone, self.device)
+        fuse_convolutions(backbone, self.device, self.dtype)
         # Most of bfloat16's error arises in the first two convolutions, which cost little.
         stem = [layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)][:2]
         for layer in backbone.modules():
@@ -125,7 +126,8 @@ class FrozenBackbone:
     def __call__(self, pixels: Array) -> Floats:
         return self._feeder(pixels)
 
-    def resized(self, rgb: Array, shape: PatchShape) -> Array:
+    @staticmethod
+    def resized(rgb: Array, shape: PatchShape) -> Array:
         """Five times as quick as Pillow, from which under 1% of the values differ, by 1 or 2."""
         image = torch.from_numpy(np.require(rgb, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         image = interpolate(image, shape.resize, mode=shape.interpolation, antialias=True)

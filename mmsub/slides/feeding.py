@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmsub._util.arrays import Array, Floats
 from mmsub._util.progress import log
+from mmsub.slides.inference import explaining_lack_of_memory
 
 type Network = Callable[[Tensor], Tensor]
 
@@ -23,6 +24,7 @@ class Feeder:
         self._thread = ThreadPoolExecutor(1)
         self._recorded = cache(self._record)
 
+    @explaining_lack_of_memory()
     def __call__(self, images: Array) -> Floats:
         if self._device.type != "cuda":
             pixels = torch.from_numpy(np.ascontiguousarray(images))

@@ -21,7 +21,7 @@ from mmsub._util.arrays import Array, Floats, Mask
 from mmsub._util.devices import pick_device, quickest_type
 from mmsub._util.errors import MmsubError
 from mmsub.slides.feeding import Feeder
-from mmsub.slides.inference import fold_batch_norms, placed
+from mmsub.slides.inference import fold_batch_norms, fuse_convolutions, placed
 from mmsub.slides.nuclei import NUCLEUS_COLUMNS, measure_nuclei
 from mmsub.slides.threads import BATCHES_IN_FLIGHT, ahead
 from mmsub.slides.weights import TIATOOLBOX_MODELS, tiatoolbox_weights
@@ -58,6 +58,7 @@ class QuickNetwork(Feeder):
         network.upsample2x = nn.Upsample(scale_factor=2)
         # Wrapped, because tiatoolbox's own `to` takes only a device.
         network = placed(nn.Sequential(network), picked).to(dtype)
+        fuse_convolutions(network, picked, dtype)
 
         def run(pixels: Tensor) -> Tensor:
             return finish(network(pixels.to(dtype).permute(0, 3, 1, 2)))

@@ -8,9 +8,10 @@ from scipy import ndimage
 from benchmarks._slides import write_large_slide
 from mmsub._util.errors import MmsubError
 from mmsub.slides.choosing import PatchChoice, richest_first, tissue_share
-from mmsub.slides.encoding import TextureEncoder
+from mmsub.slides.encoding import PatchEncoding, TextureEncoder
+from mmsub.slides.feature_files import load_boxes, load_features
 from mmsub.slides.overview import Overview
-from mmsub.slides.reader import Slide
+from mmsub.slides.reader import Slide, UnreadableRegion
 from mmsub.slides.settings import PatchSettings
 from mmsub.study import load_study
 from tests.slides.scanner_files import write_tiff
@@ -117,3 +118,29 @@ def test_all_tissue_can_be_encoded(folder, tissue, study, prepare, read, monkeyp
     inputs = read({"image": {"cache": folder.parent / "cache"}}, every).inputs["image"]
     assert len(inputs.details[0]) == 80
     assert PatchSettings(patches_per_patient=20_000).patches_per_patient == 20_000
+
+
+@pytest.mark.parametrize("wanted", [6, "all"])
+def test_a_damaged_patch_gives_way_to_the_next(tmp_path, tissue, wanted, monkeypatch):
+    rgb = np.tile(tissue, (2, 2, 1))
+    write_tiff(tmp_path / "P1.tif", rgb)
+    settings = PatchSettings(encoder="colour_texture", patch_microns=64, patches_per_patient=wanted)
+    read_patch, seen = Slide.read_patch, []
+
+    def damaged_at_the_corner(slide, box, *arguments):
+        seen.append(tuple(box))
+        if not box[:2].any():
+            raise UnreadableRegion("damaged")
+        return read_patch(slide, box, *arguments)
+
+    monkeypatch.setattr(Slide, "read_patch", damaged_at_the_corner)
+    with Slide(tmp_path / "P1.tif") as slide:
+        overview = Overview(slide, settings)
+        PatchEncoding(settings, None, "cpu").write(
+            overview, tmp_path / "P1.h5", digest="", threads=3
+        )
+    corners = load_boxes(tmp_path / "P1.h5")[:, :2].astype(int)
+    assert overview.damaged.sum() == 1 and len(seen) == len(set(seen))
+    assert len(corners) == (15 if wanted == "all" else 6) and corners.any(axis=1).all()
+    patches = [rgb[y : y + 128, x : x + 128].copy() for x, y in corners]
+    np.testing.assert_array_equal(load_features(tmp_path / "P1.h5"), TextureEncoder()(patches))
