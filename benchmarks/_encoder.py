@@ -6,9 +6,8 @@ from typing import Any
 
 import timm
 import torch
-from PIL import Image
 from safetensors.torch import load_file
-from torchvision import transforms
+from torchvision.transforms import v2
 
 
 @cache
@@ -20,8 +19,9 @@ def plain_encoder(
     network = timm.create_model("inception_v3", num_classes=0).eval()
     network.load_state_dict(load_file(weights), strict=False)
     network.to(device, memory_format=torch.channels_last)
-    steps = transforms.Resize(342), transforms.CenterCrop(299), transforms.ToTensor()
-    transform = transforms.Compose([Image.fromarray, *steps, transforms.Normalize(0.5, 0.5)])
+    # torchvision resizes bytes with the channels last far sooner than Pillow does.
+    steps = [lambda rgb: torch.tensor(rgb).permute(2, 0, 1), v2.Resize(342), v2.CenterCrop(299)]
+    transform = v2.Compose([*steps, lambda pixels: pixels / 127.5 - 1])
     network.to(dtype)
 
     @torch.inference_mode()

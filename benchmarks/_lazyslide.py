@@ -23,7 +23,8 @@ for line in sys.stdin:
     transform, encode = plain_encoder(*json.loads(line))
     start = now()
     slide = open_wsi(path, store=None, reader="openslide")
-    lazyslide.pp.find_tissues(slide)
+    # By default it takes the finest level that memory allows.
+    lazyslide.pp.find_tissues(slide, level=-1)
     lazyslide.pp.tile_tissues(slide, 512)
     add_tiles(slide, "chosen", corners, slide.tile_spec("tiles"), np.zeros(len(corners), int))
     features = lazyslide.tl.feature_extraction(

@@ -1,5 +1,7 @@
 """Feeding one network with batches from many threads, so that its device never waits."""
 
+import gc
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -53,6 +55,8 @@ class Feeder:
         As a CUDA graph that is one launch. Otherwise each layer contends with the slide's readers
         for Python's lock.
         """
+        # An earlier network's graph must not be freed while this one is recorded.
+        gc.collect()
         inputs = torch.zeros((self.batch, *shape), dtype=torch.uint8, device=self._device)
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -74,7 +78,9 @@ class Feeder:
 
 
 def _waits_for_gpu(network: Network, inputs: Tensor) -> bool:
-    torch.cuda.set_sync_debug_mode("error")
+    # torch warns that this mode is a prototype.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        torch.cuda.set_sync_debug_mode("error")
     try:
         network(inputs)
     except RuntimeError as error:
