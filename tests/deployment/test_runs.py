@@ -96,7 +96,7 @@ def test_a_private_run_survives_each_kind_of_fault():
     # In a process of its own, because it forks.
     command = [sys.executable, "-m", "benchmarks", "crashes", "--faults", "10"]
     found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    assert (found["epsilon"], found["ratio"]) == (8, 1)
+    assert found["epsilon"] == 8 and found["sound_runs"] == found["runs"] > 0
     assert set(found["faults"].values()) == {2}
 
 
