@@ -222,14 +222,14 @@ def reason_in_values(
     values: Mapping[str, str], numbers: Mapping[str, float] | None, labels: Mapping[str, str]
 ) -> str | None:
     """`values` and, if they are numbers, `numbers` hold the labelled patients who have one."""
-    counts = Counter(map(value_key, values.values()))
+    written, counts = Counter(values.values()), Counter(map(value_key, values.values()))
     if not values:
         return "empty"
     if len(values) < max(2, _MIN_SHARE_FILLED * len(labels)):
         return f"filled in for only {len(values):,} of {len(labels):,} patients"
     if len(values) - max(counts.values()) < max(1, _MIN_SHARE_DIFFERENT * len(values)):
         return "nearly constant"
-    if 2 * sum(_DATE.fullmatch(value) is not None for value in values.values()) > len(values):
+    if 2 * sum(n for value, n in written.items() if _DATE.fullmatch(value)) > len(values):
         return "a date"
     if numbers is None and len(counts) > max(_MIN_PATIENTS_TO_JUDGE, len(values) / 2):
         return "an identifier or free text"
@@ -242,7 +242,7 @@ def reason_in_values(
 
 def _names_classes(counts: Counter[str], labels: Mapping[str, str]) -> bool:
     """True if most values are the names of classes. Yes, Positive or 2 could be anything's."""
-    classes = {value_key(label) for label in labels.values()} - _PLAIN_VALUES
+    classes = {value_key(label) for label in set(labels.values())} - _PLAIN_VALUES
     names = {name for name in classes if len(name) > 2 and not name.isdecimal()}
     shared = {value: name for value in counts for name in names if value.startswith(name)}
     return (
@@ -266,10 +266,11 @@ def _leak(
     groups: dict[str, Hashable] = {patient: value_key(value) for patient, value in values.items()}
     if numbers is not None and len(set(numbers.values())) > _MIN_PATIENTS_TO_JUDGE:
         groups = dict(_runs(numbers, labels))
+    own_labels = [labels[patient] for patient in groups]
     classes: dict[Hashable, Counter[str]] = defaultdict(Counter)
-    for patient, group in groups.items():
-        classes[group][labels[patient]] += 1
-    sizes = Counter(labels[patient] for patient in groups)
+    for (group, label), count in Counter(zip(groups.values(), own_labels, strict=True)).items():
+        classes[group][label] = count
+    sizes = Counter(own_labels)
     if len(sizes) == 1:
         (only,) = sizes
         # Where nearly everyone has one class, that can be chance.

@@ -223,13 +223,13 @@ def is_annotation(table: Table, row: int, name: str) -> bool:
         return True
     if is_summary(name or cells[0].strip()) or heading_key(name) in ID_HEADINGS:
         return True
-    filled = [(cell, own) for cell, own in zip(cells, table.headings, strict=True) if cell.strip()]
-    if any(cell.strip()[0].isdigit() for cell, _ in filled):
+    if any(cell.lstrip()[:1].isdigit() for cell in cells):
         return False
     if _DESCRIPTION.fullmatch(name.replace("_", " ")):
         return True
     if name and not all(word.isalpha() for word in name.split(" ")):
         return False
+    filled = [(cell, own) for cell, own in zip(cells, table.headings, strict=True) if cell.strip()]
     # A description repeats a word of its heading.
     echoes = [
         cell.strip() for cell, own in filled if {*heading_words(cell)} & {*heading_words(own)}

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 
 from mmsub._util.errors import MmsubError
@@ -62,6 +63,8 @@ def outside(headings: Iterable[str], allowed: Iterable[str]) -> list[str]:
     return [heading for heading in headings if heading_key(heading) not in keys]
 
 
+# A column repeats a few values thousands of times.
+@lru_cache(maxsize=4096)
 def value_key(value: str) -> str:
     """`Luminal A` and `LUMINAL_A` are one value, as are `1` and `1.0`. Signs are kept."""
     key = _JOINERS.sub("", clean(value).casefold())
@@ -104,7 +107,7 @@ def decimal_mark(texts: Iterable[str], *, delimiter: str, where: str) -> str:
     """
     examples: dict[str, str] = {}
     is_sure = False
-    for text in texts:
+    for text in dict.fromkeys(texts):
         if "." not in text and "," not in text:
             continue
         if _EITHER_WAY.fullmatch(text):

@@ -1,6 +1,7 @@
 """A user's table as text, cell by cell. For a large table of numbers, see `matrices`."""
 
 import re
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -86,6 +87,7 @@ def read_table(
     rows: list[list[str]] = []
     numbers = []
     for number, cells in split_rows(sheet, min(MAX_ROWS, MAX_TABLE_CELLS // len(sheet.headings))):
-        rows.append(cells)
+        # Most cells repeat a few values, and then share their memory.
+        rows.append(list(map(sys.intern, cells)))
         numbers.append(number)
     return Table(sheet.origin, sheet.headings, sheet.delimiter, rows, numbers)
