@@ -23,8 +23,8 @@ from mmsub.jobs.train.prior import Prior, as_prior
 from mmsub.jobs.train.stages import Outcome, train
 from mmsub.privacy.accounting import gaussian_epsilon, gaussian_mu
 from mmsub.study import Study, load_study
+from mmsub.trained.calls import make_calls
 from mmsub.trained.model_folder import FusedModel
-from mmsub.trained.prediction import make_calls
 from mmsub_simulation.hospitals import federate, open_gates
 from mmsub_simulation.outer_folds import outer_folds
 

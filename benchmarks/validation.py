@@ -20,8 +20,8 @@ from mmsub.federation.runner import SingleSite
 from mmsub.federation.site import Site
 from mmsub.jobs.train import Train
 from mmsub.jobs.validate.recalibrating import recalibrate_at_site
+from mmsub.trained.calls import Calls, make_calls
 from mmsub.trained.model_folder import FusedModel
-from mmsub.trained.prediction import Calls, make_calls
 
 # The share of each class that the validating hospitals keep.
 _SHIFTS = {

@@ -1,21 +1,20 @@
 """Predicting from whichever modalities each patient has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mmsub._util.arrays import Floats, Integers, Mask
 from mmsub.assessment.calibration import contenders
 from mmsub.assessment.distance import unusual
 from mmsub.data.cohort import Cohort
 from mmsub.data.data_file import DataLike
 from mmsub.data.loading import read_cohort
 from mmsub.learning.outputs import Outputs, combination_names
+from mmsub.trained.calls import Calls, make_calls
 from mmsub.trained.model_folder import FusedModel, load_model
 
 _DOUBTS = (
@@ -31,47 +30,6 @@ def predict(model: FusedModel | Path | str, data: DataLike) -> pd.DataFrame:
         model = load_model(model)
     cohort = model.screen(read_cohort(model.study, data, for_training=False))
     return prediction_table(model, cohort, model.outputs(cohort))
-
-
-class Calls(NamedTuple):
-    """What a model says of each patient. Probabilities are NaN for one with no modality.
-
-    Attributes:
-        unusual: For each modality, whose input is far from the training data.
-    """
-
-    probabilities: Floats
-    sets: Mask
-    combinations: Integers
-    unusual: dict[str, Mask]
-
-    @property
-    def uncertain(self) -> Mask:
-        open_classes = (self.sets | contenders(self.probabilities)).sum(axis=1)
-        return np.any([open_classes > 1, *self.unusual.values()], axis=0)
-
-
-def make_calls(model: FusedModel, outputs: Outputs, far: Mapping[str, Mask]) -> Calls:
-    """`far` is from `unusual`. It counts only for the modalities that `outputs` shows."""
-    found = (model.logits(outputs), outputs.combinations)
-    shown = dict(zip(outputs.modalities, outputs.present.T, strict=True))
-    return Calls(
-        model.calibration.probabilities(*found),
-        model.calibration.sets(*found) & (outputs.combinations > 0)[:, None],
-        outputs.combinations,
-        {name: flags & shown[name] for name, flags in far.items()},
-    )
-
-
-def probabilities_without(model: FusedModel, outputs: Outputs) -> dict[str, Floats]:
-    """For each modality, the probabilities with it hidden. NaN for those who never had it."""
-    everything = 2 ** len(outputs.modalities) - 1
-    return {
-        name: np.where(
-            has[:, None], model.probabilities(outputs.only(everything ^ 1 << bit)), np.nan
-        )
-        for bit, (name, has) in enumerate(zip(outputs.modalities, outputs.present.T, strict=True))
-    }
 
 
 def prediction_table(model: FusedModel, cohort: Cohort, outputs: Outputs) -> pd.DataFrame:

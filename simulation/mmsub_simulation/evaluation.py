@@ -34,7 +34,8 @@ from mmsub.report.charts import logit_maps
 from mmsub.report.privacy import deployment_needs
 from mmsub.report.study import write_report
 from mmsub.study import Study, StudyLike, load_study
-from mmsub.trained.prediction import make_calls, prediction_table, probabilities_without
+from mmsub.trained.calls import make_calls, probabilities_without
+from mmsub.trained.prediction import prediction_table
 from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.outer_folds import FoldsBy, outer_folds
 from mmsub_simulation.site_reports import SITES, write_site_reports

@@ -20,7 +20,7 @@ from mmsub.learning.base import held_out_at
 from mmsub.report.charts import logit_maps
 from mmsub.report.privacy import deployment_needs
 from mmsub.study import StudyLike, load_study
-from mmsub.trained.prediction import probabilities_without
+from mmsub.trained.calls import probabilities_without
 from mmsub.trained.run_state import load_earlier
 from mmsub_simulation.hospitals import POOLED, federate, open_gates
 from mmsub_simulation.site_reports import SITES, write_site_reports

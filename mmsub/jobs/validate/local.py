@@ -29,8 +29,9 @@ from mmsub.jobs.validate.recalibrating import recalibrate_at_site
 from mmsub.readers.spelling import some
 from mmsub.report.summary import never_called
 from mmsub.report.validation import FIGURES, write_validation_report
+from mmsub.trained.calls import Calls, make_calls, probabilities_without
 from mmsub.trained.model_folder import FusedModel, load_model
-from mmsub.trained.prediction import Calls, calls_table, make_calls, probabilities_without
+from mmsub.trained.prediction import calls_table
 
 OUTPUTS = ("predictions.csv", "left_out.csv", "metrics.json", "report.html", FIGURES)
 _MODEL, _RECALIBRATED = "model", "predictions_recalibrated.csv"

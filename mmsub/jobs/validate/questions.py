@@ -25,8 +25,8 @@ from mmsub.federation.terms import Terms
 from mmsub.learning.base import compute_outputs
 from mmsub.learning.outputs import Outputs, combination_names
 from mmsub.study import Study
+from mmsub.trained.calls import Calls, make_calls
 from mmsub.trained.model_folder import FusedModel
-from mmsub.trained.prediction import Calls, make_calls
 from mmsub.trained.sizes import check_sizes
 
 PRIVATE_EDGES = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.75, 1])

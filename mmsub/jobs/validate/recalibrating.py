@@ -13,8 +13,8 @@ from mmsub.assessment.scoring import seen_with
 from mmsub.data.cohort import Cohort, patient_hashes
 from mmsub.learning.outputs import Outputs
 from mmsub.report.card import recalibrated_card
+from mmsub.trained.calls import Calls
 from mmsub.trained.model_folder import FusedModel
-from mmsub.trained.prediction import Calls
 
 FOLDS = 10
 
