@@ -26,6 +26,10 @@ MAX_EXPANSION = 400
 ANY_EXPANSION_BYTES = 32 << 20
 _BYTES_PER_CELL = 16
 _CELLS_PER_BATCH = 4_000_000
+# In a table of calls, the names of genes and any annotations lie within this many first columns.
+_LEADING_COLUMNS = 16
+# The text of each single digit, by index. That of a missing value is at 10.
+_DIGIT_CELLS = np.array([f"\t{cell}" for cell in (*range(10), "", *range(-9, 0))], "S4")
 CHUNK_BYTES = 4 << 20
 _DEFLATE_MAX_EXPANSION = 1032
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -128,6 +132,33 @@ def frame_chunks(frame: pd.DataFrame) -> Iterator[bytes]:
 
 
 def _batch_text(batch: Any) -> bytes:
+    """Arrow takes several times as long as NumPy to write a wide table of single digits."""
+    columns = range(batch.num_columns)
+    if len(columns) > 4 * _LEADING_COLUMNS:
+        starts = _arrow_text(batch.select(columns[:_LEADING_COLUMNS])).split(b"\n")[:-1]
+        ends = _digit_lines(batch.select(columns[_LEADING_COLUMNS:]))
+        # A name that holds a line break would make more starts than rows.
+        if len(starts) == len(ends):
+            return b"".join(start + end + b"\n" for start, end in zip(starts, ends, strict=True))
+    return _arrow_text(batch)
+
+
+def _digit_lines(batch: Any) -> list[bytes]:
+    """The text of each row, or of none unless every cell is a single digit or missing."""
+    import pyarrow as pa
+
+    try:
+        values = batch.to_tensor(null_to_nan=True).to_numpy()
+    except pa.ArrowTypeError, pa.ArrowNotImplementedError:
+        return []
+    missing = np.isnan(values)
+    codes = np.where(missing, 10, values.clip(-9, 9)).astype(np.int8)
+    if not ((codes == values) | missing).all():
+        return []
+    return [_DIGIT_CELLS.take(row).tobytes().translate(None, b"\0") for row in codes]
+
+
+def _arrow_text(batch: Any) -> bytes:
     import pyarrow.csv
 
     text = io.BytesIO()
