@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("mmsub")
@@ -39,3 +39,10 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[..
 
     with bar:
         yield advance
+
+
+def tracked[Item](items: Collection[Item], description: str) -> Iterator[Item]:
+    with progress(description, len(items)) as advance:
+        for item in items:
+            yield item
+            advance()

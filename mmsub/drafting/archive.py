@@ -5,14 +5,14 @@ import re
 import shutil
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import BufferedReader, RawIOBase
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import replacing
-from mmsub._util.progress import log
+from mmsub._util.progress import log, progress
 from mmsub.readers.matrices import MAX_MATRIX_BYTES
 from mmsub.readers.streams import CHUNK_BYTES, unpacked
 
@@ -92,8 +92,8 @@ def _choose(archive: Path) -> dict[str, str]:
 
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
     """The name in small letters, the size and the content of each file of the study's folder."""
-    with archive.open("rb") as file:
-        stream = BufferedReader(_Stream(unpacked(file, archive, MAX_ARCHIVE_BYTES)))
+    with archive.open("rb") as file, progress(f"Reading {archive}, MB") as advance:
+        stream = BufferedReader(_Stream(unpacked(file, archive, MAX_ARCHIVE_BYTES), advance))
         with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as members:
             for number, member in enumerate(members):
                 if number >= MAX_MEMBERS:
@@ -110,15 +110,17 @@ def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
 
 
 class _Stream(RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
+    def __init__(self, chunks: Iterator[bytes], advance: Callable[[int], None]) -> None:
+        self._chunks, self._advance = chunks, advance
         self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        if not self._rest:
+            self._rest = memoryview(next(self._chunks, b""))
+            self._advance(len(self._rest) >> 20)
         size = min(len(buffer), len(self._rest))
         buffer[:size], self._rest = self._rest[:size], self._rest[size:]
         return size

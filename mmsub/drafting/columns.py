@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from mmsub._util.errors import MmsubError
+from mmsub._util.progress import tracked
 from mmsub.modalities.clinical.values import read_band
 from mmsub.readers.headings import EVENT_HEADINGS, ID_HEADINGS, OUTCOME_WORDS, heading_words
 from mmsub.readers.records import Records
@@ -362,9 +363,8 @@ def judge_columns(
     known |= dict.fromkeys(EVENT_HEADINGS, "the database's bookkeeping")
     known[heading_key(site_column or "")] = "the site"
     verdicts = []
-    for key, heading in {heading_key(heading): heading for heading in records.headings}.items():
-        if not key:
-            continue
+    headings = {key: heading for heading in records.headings if (key := heading_key(heading))}
+    for key, heading in tracked(headings.items(), "Going through the columns"):
         if reason := known.get(key) or reason_in_heading(heading, label_heading):
             verdicts.append(Verdict(heading, reason=reason))
         else:

@@ -18,11 +18,12 @@ from mmsub.readers.tables import read_table
 
 def draft_cnv(source: dict[str, Any], panels: Path) -> dict[str, Any]:
     """Raises where no study could use the file. `panels` may name each sample's panel."""
-    parsed = CnvSource.model_validate(source)
-    found = read_calls(parsed, Reading("cnv"), {})
+    parsed, reading = CnvSource.model_validate(source), Reading("cnv")
+    found = read_calls(parsed, reading, {})
     calls = found.calls
     section: dict[str, Any] = {"genes": []}
-    tested = np.flatnonzero(2 * (calls != UNMEASURED).sum(axis=0) >= len(calls))
+    measured = (calls != UNMEASURED).sum(axis=0, dtype=np.int32)
+    tested = np.flatnonzero(2 * measured >= len(calls))
     if len(tested) <= MAX_GENES:
         if panels.exists():
             tested = tested[_on_every_panel(calls[:, tested], found.patients, panels)]
@@ -31,10 +32,10 @@ def draft_cnv(source: dict[str, Any], panels: Path) -> dict[str, Any]:
         section["panel"] = [gene_table().symbols[gene] for gene in tested]
     elif (share := len(tested) / len(gene_table())) < 0.6:
         section["min_coverage"] = round(0.8 * share, 2)
-    shallow, deep = ((np.abs(calls) == level).any() for level in (1, 2))
+    shallow, deep = (any((np.abs(row) == level).any() for row in calls) for level in (1, 2))
     if shallow != deep:
         section["levels"] = "deep" if deep else "signs"
-    Cnv.model_validate({"kind": "cnv", **section}).read(parsed, Reading("cnv"))
+    Cnv.model_validate({"kind": "cnv", **section}).inputs_of(found, parsed, reading)
     return section
 
 

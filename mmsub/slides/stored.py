@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from mmsub._util.arrays import Array
 from mmsub._util.errors import MmsubError
-from mmsub._util.progress import log
+from mmsub._util.progress import log, tracked
 from mmsub.readers.reading import Reading
 from mmsub.slides.cache import Entry
 from mmsub.slides.finding import find_files
@@ -72,7 +72,7 @@ class StoredSlides[Content: HasLayout]:
 
     def __iter__(self) -> Iterator[tuple[str, list[tuple[StoredSlide, Content]]]]:
         first = ""
-        for patient, slides in self._by_patient().items():
+        for patient, slides in tracked(self._by_patient().items(), f"Reading {self._folder}"):
             usable = []
             for stored, reason in slides:
                 try:

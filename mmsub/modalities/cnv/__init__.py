@@ -11,7 +11,7 @@ from mmsub._util.progress import log
 from mmsub.inputs import Inputs
 from mmsub.modalities.cnv.features import compact_features, compact_ranges, measurable_arms
 from mmsub.modalities.cnv.genes import UNMEASURED, Genes, find_genes, gene_table
-from mmsub.modalities.cnv.plausibility import Levels, plausible
+from mmsub.modalities.cnv.plausibility import Levels, PatientCalls, plausible
 from mmsub.modalities.cnv.scale import CnvSource
 from mmsub.readers.reading import Reading
 from mmsub.readers.spelling import some, value_key
@@ -79,8 +79,11 @@ class Cnv(Modality):
         from mmsub.modalities.cnv.calls import read_calls
 
         words = {value_key(word): call for word, call in (_FORMAT_WORDS | self.words).items()}
-        found, used = read_calls(source, reading, words), self._used_genes()
-        calls = found.calls
+        return self.inputs_of(read_calls(source, reading, words), source, reading)
+
+    def inputs_of(self, found: PatientCalls, source: CnvSource, reading: Reading) -> Inputs:
+        """Check the calls and make their features. It changes `found.calls` in place."""
+        calls, used = found.calls, self._used_genes()
         calls[:, ~used] = UNMEASURED
         covered = self._covered(calls, found.origin)
         for row in np.flatnonzero(~covered).tolist():
