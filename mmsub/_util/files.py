@@ -16,6 +16,8 @@ from mmsub._util.errors import MmsubError
 if TYPE_CHECKING:
     import pandas as pd
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
 
 def read_limited(path: Path, max_bytes: int, *, what: str) -> bytes:
     """The whole of a file that should be `what`. Reading stops at the limit."""
@@ -97,13 +99,25 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write a table whose text a spreadsheet will not run as a formula."""
-    table = table.map(_as_text).rename(columns=_as_text)
+    table = table.apply(_as_cells).rename(columns=_as_text)
     with replacing(path) as temporary:
         table.to_csv(temporary, index=False, quoting=csv.QUOTE_MINIMAL)
 
 
+def _as_cells(column: pd.Series) -> pd.Series:
+    if column.dtype == "str":
+        return column.mask(column.str.startswith(_FORMULA_STARTS), "'" + column)
+    if column.dtype != float:
+        return column.map(_as_text)
+    # Arrow finds a number's shortest digits seven times as fast as Python. They spell only whole,
+    # tiny and huge numbers differently.
+    alike = column.abs().between(1e-4, 1e9) & (column != column.round())
+    digits = column.astype("float64[pyarrow]").astype("large_string[pyarrow]")
+    return digits.astype(object).where(alike, column)
+
+
 def _as_text(value: Any) -> Any:
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value
 
 

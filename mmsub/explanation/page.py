@@ -74,18 +74,18 @@ def write_explanation_pages(
 def _add_features(sheets: dict[str, Sheet], attributions: pd.DataFrame, model: FusedModel) -> None:
     """Those that weigh most on the call against the runner-up, from the most in favour."""
     table = attributions[~attributions.feature.isin([BASELINE, REST])]
-    pairs = np.array([sheets[patient]["pair"] for patient in table.patient_id], int).reshape(-1, 2)
+    owners, patients = pd.factorize(table.patient_id)
+    pairs = np.array([sheets[patient]["pair"] for patient in patients], int).reshape(-1, 2)[owners]
     logits = np.take_along_axis(table[logit_columns(model)].to_numpy(float), pairs, axis=1)
     table = table.assign(lead=logits[:, 0] - logits[:, 1])
-    ranks = (
-        table.lead.abs().groupby([table.patient_id, table.modality]).rank("first", ascending=False)
-    )
+    ranks = table.lead.abs().groupby([owners, table.modality]).rank("first", ascending=False)
     shown = table[ranks <= _FEATURES_SHOWN].sort_values(
         ["modality", "lead"], ascending=[True, False]
     )
-    for row in shown.to_dict("records"):
-        rows = sheets[row["patient_id"]]["features"].setdefault(row["modality"], [])
-        rows.append((row["feature"], row["lead"], _in_words(row["feature"], row["value"])))
+    columns = ["patient_id", "modality", "feature", "lead", "value"]
+    for patient, modality, feature, lead, value in shown[columns].to_numpy().tolist():
+        rows = sheets[patient]["features"].setdefault(modality, [])
+        rows.append((feature, lead, _in_words(feature, value)))
 
 
 def _in_words(feature: str, value: str | float, *, of_many: bool = False) -> str:

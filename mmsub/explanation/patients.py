@@ -10,14 +10,14 @@ import pandas as pd
 from mmsub._util.arrays import Floats
 from mmsub._util.errors import MmsubError
 from mmsub._util.files import check_outputs, replacing
-from mmsub._util.progress import progress
+from mmsub._util.progress import tracked
 from mmsub.data.cohort import Cohort
 from mmsub.data.data_file import DataLike
 from mmsub.data.loading import read_cohort
 from mmsub.explanation.features import fused_parts
 from mmsub.learning.outputs import Outputs
 from mmsub.report.numbers import chance
-from mmsub.report.page import file_names, write_page
+from mmsub.report.page import file_names, render, write_page
 from mmsub.report.tables import Table
 from mmsub.trained.model_folder import FusedModel, load_model
 from mmsub.trained.prediction import prediction_table
@@ -54,11 +54,11 @@ def check_folder(out: Path) -> None:
 
 
 def write_sheets(folder: Path, sheets: Sequence[Sheet], model: FusedModel) -> None:
+    """`folder` is a temporary one, so its pages need no temporary names of their own."""
     folder.mkdir()
-    with progress("Writing patients' pages", len(sheets)) as advance:
-        for sheet in sheets:
-            write_page(folder / sheet["file"], "patient", study=model.study, patient=sheet)
-            advance()
+    for sheet in tracked(sheets, "Writing patients' pages"):
+        page = render("patient", study=model.study, patient=sheet)
+        (folder / sheet["file"]).write_text(page, encoding="utf-8")
 
 
 def sheets_of(

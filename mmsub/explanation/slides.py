@@ -45,7 +45,7 @@ def slide_scores(
     kind: Any = model.study.modalities[modality].model
     fitted, (details,) = model.modalities[modality], patient.details
     graphs = details.load() if isinstance(details, Graphs) else []
-    if isinstance(details, Bag) and np.isnan(details.boxes()).any(axis=1).all():
+    if isinstance(details, Bag) and np.isnan(in_bag := details.boxes()).any(axis=1).all():
         return
 
     def logits(features: Floats) -> Floats:
@@ -70,7 +70,7 @@ def slide_scores(
         ]
     else:
         cuts = np.cumsum(details.counts)[:-1]
-        placed = list(zip(np.split(details.boxes(), cuts), np.split(scores, cuts), strict=True))
+        placed = list(zip(np.split(in_bag, cuts), np.split(scores, cuts), strict=True))
     for number, (slide, (boxes, own)) in enumerate(zip(details.slides, placed, strict=True)):
         if len(boxes) and np.isfinite(boxes).all():
             picture = slide.picture() if slide.slide else None

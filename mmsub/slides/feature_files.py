@@ -92,13 +92,16 @@ def _read_rows(dataset: h5d.DatasetID, path: Path, rows: Integers) -> Array:
 
 def load_boxes(path: Path) -> Floats:
     """Each patch's left, top, right and bottom in level-0 pixels. NaN where the file is silent."""
-    with opened(path) as handle:
-        patches, file = math.prod(_features(handle, path).shape[:-1]), h5py.Group(handle)
+    with opened(path) as file:
+        patches = math.prod(_features(file, path).shape[:-1])
         # STAMP's coordinates are in microns, and it does not record the slide's µm/px.
-        if "coords" not in file or file["coords"].size != 2 * patches or "feats" in file:
+        is_in_pixels = file.links.exists(b"coords") and not file.links.exists(b"feats")
+        coords = h5d.open(file, b"coords") if is_in_pixels else None
+        if coords is None or math.prod(coords.shape or ()) != 2 * patches:
             return np.full((patches, 4), np.nan)
-        corners = file["coords"][...].reshape(-1, 2).astype(float)
-        side = float(file["coords"].attrs.get("patch_size_level0", math.nan))
+        corners, side = read_whole(coords).reshape(-1, 2).astype(float), math.nan
+        if h5a.exists(coords, b"patch_size_level0"):
+            side = float(h5py.Dataset(coords).attrs["patch_size_level0"])
     return np.hstack([corners, corners + side])
 
 
