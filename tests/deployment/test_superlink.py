@@ -14,11 +14,13 @@ from flwr.app import Error, Message
 from flwr.app.message.arraychunk import ArrayChunk
 from flwr.common.constant import ErrorCode
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
+from typer.testing import CliRunner
 
 from benchmarks._consortium import Consortium, free_port, wait_until
 from benchmarks._relay import Relay
 from mmsub._util.errors import MmsubError
 from mmsub._version import PROTOCOL
+from mmsub.cli import build_app
 from mmsub.deployment.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES, as_object, join, split
 from mmsub_client import client_app
 from mmsub_client.connection import Unreachable, WrongCertificate, connect
@@ -209,6 +211,9 @@ def outcomes(hospital):
 def test_the_doctor_names_what_is_wrong(parties, grid, monkeypatch):
     hospital = parties.hospitals["A"]
     assert {finding.outcome for finding in hospital.doctor()} == {"ok"}
+    for name, exit_code in (("A", 0), ("C", 1)):
+        words = ["client", "doctor", f"--folder={parties.hospitals[name].folder}"]
+        assert CliRunner().invoke(build_app(), words, catch_exceptions=False).exit_code == exit_code
     assert list(outcomes(parties.hospitals["C"])) == ["enrolment"]
     with monkeypatch.context() as patch:
         patch.delenv("no_proxy", raising=False)

@@ -15,7 +15,10 @@ from typer.testing import CliRunner
 
 from mmsub import load_study
 from mmsub.cli import build_app
+from mmsub.deployment.check_in import Notice
+from mmsub.deployment.documents import Proposal
 from mmsub_client.hospital import Hospital
+from mmsub_client.proposals import Proposals
 from mmsub_server.coordinator import Coordinator
 from mmsub_simulation import simulate
 from mmsub_simulation.synthetic.hospitals import CLASSES
@@ -25,24 +28,37 @@ from tests.manual.pages import FENCED, ROOT, commands
 ATLAS = "brca_tcga_pan_can_atlas_2018"
 EXTERNAL, TRAINING = ("A2", "D8", "E2"), ("A8", "AN", "BH")
 PER_SITE = 24
+# By the name of a slow command's output: options that cut its work, beside two folds for ten.
+QUICKER = {
+    "folds": [],
+    "comparison": ["--fusion=SE", "--fusion=T={layers: 1, width: 8, rounds: 1}"],
+    "paper": ["--fusion=SE", "--set=modalities.cnv.model.hidden=[4]"],
+}
 
 
 def run(*words):
-    # Two folds show as much as ten.
-    quicker = ["--folds", "2"] if words[0] == "evaluate" and "--folds" not in words else []
+    out = words[words.index("--out") + 1] if "--out" in words else None
+    quicker = ["--folds=2", *QUICKER[out]] if out in QUICKER and "--folds" not in words else []
     result = CliRunner().invoke(build_app(), [*words, *quicker], catch_exceptions=False)
     assert result.exit_code == 0, (words, result.output)
+    return result.output
 
 
-def follow(page, *, python=False, skip=()):
-    """Run a page's commands in order, but for those with a word in `skip`."""
-    text = (ROOT / page).read_text().replace("P017", "DEMO-A017")
-    text = text.replace("study.example.org", "127.0.0.1")
-    for language, block in FENCED.findall(text):
+def read_page(page, filled):
+    """Its text, with each placeholder `filled` in."""
+    text = (ROOT / page).read_text()
+    for name, value in ({"P017": "DEMO-A017", "study.example.org": "127.0.0.1"} | filled).items():
+        text = text.replace(name, value)
+    return text
+
+
+def follow(page, *, python=False, only=(), skip=(), filled=None):
+    """Run a page's commands in order: those with a word in `only`, but none in `skip`."""
+    for language, block in FENCED.findall(read_page(page, filled or {})):
         if language == "python" and python:
             exec(block, {})
         for words in commands(block):
-            if set(words).isdisjoint(skip):
+            if set(words).isdisjoint(skip) and (not only or set(words) & set(only)):
                 run(*words)
 
 
@@ -53,7 +69,8 @@ def clinical_records(patients, generator):
     is_luminal = patients["subtype"].str.startswith("Lum") ^ (generator.random(len(patients)) < 0.1)
     records[fields["er_status"].headings[0]] = np.where(is_luminal, "Positive", "Negative")
     records[fields["age"].headings[0]] = generator.integers(30, 90, len(patients))
-    return records.assign(PATIENT_ID=patients["patient_id"])
+    # The study `paper` has one more.
+    return records.assign(PATIENT_ID=patients["patient_id"], fraction_genome_altered="NA")
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +98,9 @@ def cohort(tmp_path_factory):
         "brca_tcga/data_clinical_patient.txt": clinical_records(patients, generator),
         "labels.txt": patients,
     }
+    tables["brca_metabric/data_clinical_patient.txt"] = tables[
+        f"{ATLAS}/data_clinical_patient.txt"
+    ].rename(columns={"SUBTYPE": "CLAUDIN_SUBTYPE"})
     for name, table in tables.items():
         (folder / name).parent.mkdir(exist_ok=True)
         table.to_csv(folder / name, sep="\t", index=False)
@@ -100,7 +120,7 @@ def workplace(tmp_path, monkeypatch):
 def local_archives(cohort, tmp_path_factory, monkeypatch):
     """`mmsub fetch` gets the made-up cohort from this machine."""
     served = tmp_path_factory.mktemp("archives")
-    for name in (ATLAS, "brca_tcga"):
+    for name in (ATLAS, "brca_tcga", "brca_metabric"):
         with tarfile.open(served / f"{name}.tar.gz", "w:gz", compresslevel=1) as archive:
             archive.add(cohort / name, name)
     handler = partial(SimpleHTTPRequestHandler, directory=served)
@@ -160,10 +180,31 @@ def test_the_readme(own_files, tmp_path):
     assert (tmp_path / "external" / "report.html").exists()
 
 
+def test_the_demo_and_then_slides(tmp_path, monkeypatch):
+    distributed, torch = pytest.importorskip("distributed"), pytest.importorskip("torch")
+    monkeypatch.setattr("mmsub_simulation.synthetic.study._PATIENTS_PER_SLIDE", 6)
+    follow("README.md", only=["demo"])
+    assert (tmp_path / "mmsub-demo" / "report.html").exists()
+
+    monkeypatch.chdir("mmsub-demo/data")
+    shutil.copytree("../model", "run/model")
+    shutil.copy("data.yaml", "new_patients.yaml")
+    follow("docs/how-to/predict.md", only=["slides"])
+    torch.save({"weight": torch.ones(2)}, tmp_path / "pytorch_model.bin")
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with distributed.LocalCluster(n_workers=1, processes=False, **options) as cluster:
+        filled = {
+            "tcp://scheduler:8786": cluster.scheduler_address,
+            "/models/encoder": str(tmp_path),
+        }
+        follow("docs/how-to/slides.md", filled=filled)
+    assert (tmp_path / "model.safetensors").exists()
+
+
 def test_comparing_fusions(own_files, tmp_path):
-    # The other two comparisons train the Transformer.
-    follow("docs/how-to/compare-fusions.md", skip=["comparison", "paper"])
-    assert (tmp_path / "quick" / "comparison.md").exists()
+    pytest.importorskip("torch")
+    follow("docs/how-to/compare-fusions.md")
+    assert len(list(tmp_path.glob("*/comparison.md"))) == 3
 
 
 @pytest.mark.parametrize(
@@ -176,29 +217,58 @@ def test_comparing_fusions(own_files, tmp_path):
     ],
 )
 def test_using_a_model(demo, tmp_path, page, python, written):
+    # This model has no slide files. The demo's test runs that command.
     follow(f"docs/how-to/{page}", python=python, skip=["slides"])
     assert (tmp_path / written).exists()
 
 
-def test_starting_from_your_own_files(demo, tmp_path):
+def test_starting_from_your_own_files(demo, local_archives, tmp_path):
     shutil.rmtree("run")
     shutil.copy("clinical.csv", "patients.csv")
     shutil.copy("labels.csv", "samples.csv")
     shutil.copy("cnv.txt.gz", "calls.txt")
-    follow("docs/how-to/your-own-files.md", skip=["fetch"])
+    follow("docs/how-to/your-own-files.md")
+    assert set(load_study("brca_metabric/study.yaml").classes) == set(CLASSES)
     assert (tmp_path / "run" / "model" / "model.json").exists()
 
 
-def test_enrolling_and_proposing(own_files, tmp_path):
-    """tests/deployment runs what needs a connection, in real processes."""
+def test_enrolling_proposing_and_deciding(own_files, tmp_path):
+    """`serve` and `run` need real processes, which tests/deployment starts."""
     coordinator, hospital = "docs/how-to/coordinator.md", "docs/how-to/hospital.md"
-    follow(coordinator, skip=["add", "serve", "propose"])
+    follow(coordinator, only=["init"])
     shutil.copy("coordinator/invitation.json", ".")
-    follow(hospital, skip=["serve", "confirm", "approve", "recover"])
+    follow(hospital, only=["init"])
     shutil.copy("hospital/card.json", "north.json")
     for name in ("south", "east"):
         Hospital.init(name, "invitation.json", name=name, data="data.yaml")
         shutil.copy(f"{name}/card.json", f"{name}.json")
-    follow(coordinator, skip=["init", "serve", "--model"])
-    proposed = Coordinator("coordinator").overview().proposals
-    assert sorted(proposal.job for proposal in proposed) == ["survey", "train"]
+    simulate("tcga_brca", "data.yaml", "coordinator/results/ID")
+    follow(coordinator, only=["add", "propose"])
+    entries = Coordinator("coordinator").entries().values()
+    jobs = {entry.agreement.job: entry.agreement for entry in entries}
+    assert sorted(jobs) == ["survey", "train", "validate"]
+
+    # As the node does, when the coordinator offers a job.
+    training = jobs["train"]
+    job, content = training.fingerprint, Proposal(agreement=training).model_dump_json()
+    notice = Notice(open=[job], attached=[job]).model_dump_json()
+    Proposals(Hospital("hospital")).check_in([notice.encode(), content.encode()])
+    filled = {
+        "confirm\n": f"confirm --fingerprint {training.members_fingerprint}\n",
+        "approve ID": f"approve {job[:12]} --fingerprint {job}",
+    }
+    follow(hospital, only=["proposals", "confirm", "approve"], filled=filled)
+    assert Hospital("hospital").agreement == training
+
+    # What the pages' tables and sentences name.
+    for words in (["card"], ["status", "--json"], ["audit"], ["models"], ["decline", job[:12]]):
+        run("client", *words)
+    for words in (["proposals"], ["status", "--json"], ["models"], ["resume", job[:12]]):
+        run("server", *words)
+    run("server", "resume", job[:12], "--without", "east")
+    run("server", "withdraw", job[:12])
+    assert "Removed east" in run("server", "remove", "east")
+    assert "Revoked south" in run("server", "revoke", "south")
+    assert list(Coordinator("coordinator").register.sites) == ["North Hospital"]
+    follow(hospital, only=["recover"], filled={"recover --officer": "recover --spent 1 --officer"})
+    assert "The disk was replaced" in run("client", "audit")
