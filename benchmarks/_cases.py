@@ -10,7 +10,8 @@ class Case(NamedTuple):
         libraries: What the floor imports.
         reads: What the floor reads.
         until: For a command that waits on the network, the words that end its start-up.
-        beside: A server that it needs, and the words that say that it is up.
+        listens: Whether its start-up ends when its port takes connections.
+        beside: A server that it needs.
     """
 
     command: str
@@ -19,7 +20,8 @@ class Case(NamedTuple):
     libraries: str = "typer"
     reads: str = ""
     until: str = ""
-    beside: tuple[str, str] | None = None
+    listens: bool = False
+    beside: str = ""
 
 
 _SETTINGS = "typer pydantic.main yaml"
@@ -44,11 +46,12 @@ def _on_records(command: str, function: str) -> Case:
     return Case(command, function, "cohort", _FRAMES, _RECORDS)
 
 
-def _server(command: str, method: str = "", reads: str = "", until: str = "") -> Case:
+def _server(command: str, method: str = "", reads: str = "") -> Case:
     function = method and f"mmsub_server.coordinator:Coordinator.{method}"
+    listens = "--listen" in command
+    libraries = f"{_SETTINGS} flwr.superlink.main" if listens else _SETTINGS
     command = f"server {command} --folder {'out' if method == 'init' else 'in/coordinator'}"
-    libraries = f"{_SETTINGS} flwr.superlink.main" if until else _SETTINGS
-    return Case(command, function, "consortium", libraries, reads, until)
+    return Case(command, function, "consortium", libraries, reads, listens=listens)
 
 
 def _client(command: str, method: str = "", reads: str = "", until: str = "") -> Case:
@@ -57,7 +60,7 @@ def _client(command: str, method: str = "", reads: str = "", until: str = "") ->
     libraries = _ARRAYS if "tables" in reads else _SETTINGS
     case = Case(command, function, "consortium", libraries, reads, until)
     if until or method == "doctor":
-        coordinator = ("{mmsub} server serve --folder in/coordinator --listen {address}", "Serving")
+        coordinator = "{mmsub} server serve --folder in/coordinator --listen {address}"
         return case._replace(libraries=f"{libraries} {_FLOWER}", beside=coordinator)
     return case
 
@@ -74,16 +77,16 @@ CASES = {
         "fetch public --url http://{address} --out out",
         "mmsub.drafting.cbioportal:fetch",
         "cohort",
-        f"{_ARRAYS} httpx",
+        f"{_FRAMES} httpx",
         "in/public.tar.gz",
-        beside=("sh -c 'exec {python} -um http.server {port} -b 127.0.0.1 -d in >&2'", "Serving"),
+        beside="{python} -m http.server {port} -b 127.0.0.1 -d in",
     ),
     "init": Case(
         f"init {_RECORDS} --label subtype --site-column hospital --cnv in/cnv.txt.gz --out out",
         "mmsub.drafting.draft:init",
         "cohort",
-        _ARRAYS,
-        _TABLES,
+        _FRAMES,
+        _RECORDS,
     ),
     "check": _on_cohort(f"check {_STUDY}", "mmsub.trained.checking:check", _ARRAYS),
     "simulate": _on_cohort(
@@ -118,8 +121,8 @@ CASES = {
         f"-c '{_FROM_FRAMES}'",
         "mmsub:predict",
         "cohort",
-        f"{_FRAMES} pyarrow.parquet",
-        "in/clinical.csv in/cnv.txt.gz",
+        _FRAMES,
+        "in/clinical.csv in/cnv.parquet",
     ),
     "SubtypeClassifier.fit": _on_cohort(
         f"-c '{_FIT}'", "mmsub:SubtypeClassifier.fit", f"{_FRAMES} sklearn.base"
@@ -144,8 +147,8 @@ CASES = {
     "server proposals": _server("proposals", "overview", _JOBS),
     "server models": _server("models", "overview", _JOBS),
     "server status": _server("status", "overview", _JOBS),
-    "server serve": _server("serve --listen {address}", until="Serving"),
-    "server run": _server("run --listen {address}", until="Waiting for"),
+    "server serve": _server("serve --listen {address}"),
+    "server run": _server("run --listen {address}"),
     "client init": _client(
         "init in/coordinator/invitation.json --name E --data in/tables/data.yaml",
         "init",

@@ -1,12 +1,9 @@
 """A coordinator and its hospitals as real processes, for benchmarks and tests."""
 
 import os
-import socket
 import subprocess
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -17,30 +14,17 @@ import psutil
 import yaml
 from safetensors.numpy import load_file
 
+from benchmarks._processes import MMSUB, free_port, wait_until
 from mmsub.deployment.documents import results_folder
 from mmsub.federation.agreement import Agreement
 from mmsub_client.hospital import Hospital
 from mmsub_server.coordinator import Coordinator
 
-MMSUB = str(Path(sys.executable).with_name("mmsub"))
 COORDINATOR = "coordinator"
 # A simulation assumes these consents, so its model needs them too.
 TRUSTING = {"trust_coordinator": True, "min_sites": 1}
 EXACT = {"privacy.epsilon": None}
 THREE_HOSPITALS = {"A": ("cnv", "clinical", "image"), "B": ("cnv", "clinical"), "C": ("image",)}
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def wait_until(condition: Callable[[], Any], seconds: float = 120) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("What was awaited did not happen")
-        time.sleep(0.01)
 
 
 def split_data(

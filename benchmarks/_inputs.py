@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from benchmarks._consortium import StandingConsortium, wait_until
+from benchmarks._consortium import StandingConsortium
+from benchmarks._processes import wait_until
 from benchmarks._synthetic import STUDY, write_hospital, write_hospitals
 from mmsub._util.files import write_json
 from mmsub_client.hospital import Hospital

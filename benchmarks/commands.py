@@ -1,8 +1,8 @@
 """Every command and its Python function, on made-up inputs, listed by the gap to its floor.
 
 The floor is a process that imports the libraries which the work cannot do without, reads the
-input's bytes once, and copies the files that the command wrote. It parses and computes nothing.
-`ratio` is the lowest of the floor's time over the command's, on the largest input.
+input's bytes once, and copies the files that the command wrote. It parses and computes nothing,
+so it is no peer, and the gap of a command that trains includes the training.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import json
 import re
 import shlex
 import shutil
-import socket
 import statistics
 import sys
 import tempfile
@@ -20,11 +19,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import mmsub._util.offline  # noqa: F401
 from benchmarks._cases import CASES, Case
-from benchmarks._processes import MMSUB, apart, measure, started
+from benchmarks._processes import MMSUB, apart, free_port, measure, started
 
 _HERE = Path(__file__).parent
-_PEER = "a process that only imports, reads and copies"
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
@@ -57,7 +56,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
         row = "{seconds:8.2f}{function:7.2f}{floor:7.2f}{peak_megabytes:6.0f}"
         print(f"{name:24}", *(row.format_map(own) for own in found[name].values()), end="")
         print(f"{gaps[name]:7.1f}")
-    return {"commands": found, "peer": _PEER, "ratio": round(1 / max(gaps.values()), 3)}
+    return {"commands": found}
 
 
 def _prepared(case: Case, root: Path, patients: int) -> Path:
@@ -93,9 +92,11 @@ def _figures(case: Case, inputs: Path) -> dict[str, float]:
 
         probe = [sys.executable, "-P", _HERE / "_probe.py", case.function]
         command = [*(probe if case.function else [MMSUB]), *split(case.command)]
-        beside = case.beside and started(split(case.beside[0]), cwd=folder, until=case.beside[1])
+        address = names["address"]
+        beside = case.beside and started(split(case.beside), cwd=folder, address=address)
         with beside or nullcontext():
-            cost, said = measure(command, cwd=folder, until=case.until)
+            own = address if case.listens else ""
+            cost, said = measure(command, cwd=folder, until=case.until, address=own)
         floor = [sys.executable, "-P", _HERE / "_floor.py", case.libraries, *case.reads.split()]
         inside = sum(map(float, re.findall(r"seconds in the function: (.+)", said)))
         least = measure(floor, cwd=folder)[0].seconds
@@ -104,9 +105,8 @@ def _figures(case: Case, inputs: Path) -> dict[str, float]:
 
 def _names(inputs: Path) -> dict[str, str]:
     """What stands in braces in a case's commands."""
-    names = {"python": sys.executable, "mmsub": str(MMSUB)}
+    names = {"python": sys.executable, "mmsub": MMSUB}
     if (inputs / "names.json").exists():
         return names | json.loads((inputs / "names.json").read_text())
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     return names | {"port": str(port), "address": f"127.0.0.1:{port}"}

@@ -1,4 +1,4 @@
-"""How time and memory grow with patients, sites, features and modalities, on made-up tables.
+"""How time and memory grow with sites, features and modalities, on made-up tables.
 
 `growth` is the worst case's growth in time over its growth in size.
 """
@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks._processes import cost_of
+from benchmarks._processes import apart, cost_of
 
 _CLASSES = ["a", "b", "c", "d"]
 _BASE = {"patients": 1000, "sites": 31, "widths": (95, 30, 192)}
 # Each case, and how many times larger its job is.
 _CASES: dict[str, tuple[dict[str, Any], float]] = {
     "base": ({}, 1),
-    "ten_times_the_patients": ({"patients": 10_000}, 10),
     "100_sites": ({"sites": 100}, 100 / 31),
     "2048_wide": ({"widths": (95, 30, 2048)}, 2173 / 317),
     "20000_wide": ({"widths": (20_000,), "suffix": "tsv"}, 20_000 / 317),
@@ -33,7 +32,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     for name, (change, _) in cases.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            _write_study(folder, **_BASE | change)
+            apart(_write_study, folder, **_BASE | change)
             files = (folder / "study.yaml", "--data", folder / "data.yaml", "--out", folder)
             cost = cost_of("simulate", *files, "--overwrite", repeats=1)
             record = json.loads((folder / "run.json").read_text())

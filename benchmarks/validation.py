@@ -1,17 +1,12 @@
-"""`validate` on TCGA-BRCA: what recalibration mends, and its time beside `predict`."""
+"""`validate` on TCGA-BRCA: what recalibration mends."""
 
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import yaml
 
 import mmsub
 from benchmarks._cohort import cohort_parser
-from benchmarks._processes import cost_of
 from mmsub.assessment.histograms import set_counts, sets_of
 from mmsub.assessment.metrics import score
 from mmsub.data.cohort import Cohort
@@ -29,13 +24,11 @@ _SHIFTS = {
     "mostly LumB and Her2": (0.15, 1, 0.3, 1),
     "few LumB": (1, 0.25, 1, 1),
 }
-_FOLLOW_UP = {"time": "Overall Survival (Months)", "event": "Overall Survival Status"}
 
 
 def run(arguments: list[str]) -> dict[str, Any]:
     parser = cohort_parser(__doc__)
     parser.add_argument("--draws", type=int, default=10)
-    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args(arguments)
     cohort = read_cohort(
         mmsub.load_study("tcga_brca"), options.cohort / "data.yaml", for_training=True
@@ -43,12 +36,7 @@ def run(arguments: list[str]) -> dict[str, Any]:
     rows = [row for seed in range(options.draws) for row in _recalibration(cohort, seed)]
     table = pd.DataFrame(rows).groupby("shift", sort=False)
     print(table.mean().round(3).to_string())
-    found: dict[str, Any] = {"recalibration": table.mean().round(4).to_dict("index")}
-    if options.repeats:
-        with tempfile.TemporaryDirectory() as name:
-            _train(cohort).save(Path(name) / "model")
-            found["seconds"] = _times(options.cohort, Path(name), options.repeats)
-    return found
+    return {"recalibration": table.mean().round(4).to_dict("index")}
 
 
 def _train(cohort: Cohort) -> FusedModel:
@@ -83,41 +71,3 @@ def _recalibration(cohort: Cohort, seed: int) -> list[dict[str, Any]]:
 def _figures(cohort: Cohort, calls: Calls, model: FusedModel) -> dict[str, Any]:
     classes, counts = model.study.classes, set_counts(cohort.labels, calls.sets, calls.uncertain)
     return score(cohort.labels, calls.probabilities, classes) | {"sets": sets_of(counts, classes)}
-
-
-def _times(cohort: Path, folder: Path, repeats: int) -> dict[str, dict[str, float]]:
-    """Clinical records alone are the hardest case, because `predict` then has least to do."""
-    whole = yaml.safe_load((cohort / "data.yaml").read_text())
-    for section in (whole["labels"], *whole["modalities"].values()):
-        section |= {
-            key: str(cohort / section[key]) for key in ("path", "features") if key in section
-        }
-    records = pd.read_csv(whole["modalities"]["clinical"]["path"], sep="\t", dtype=str)
-    labels = pd.read_csv(whole["labels"]["path"], sep="\t", index_col=0)
-    records = records.join(labels, on="Patient ID", how="inner").drop(columns="Sample ID")
-    cases = {"TCGA-BRCA": whole}
-    for patients in (1000, 10_000):
-        table = records.sample(patients, replace=True, random_state=0)
-        table["Patient ID"], name = [f"P{number}" for number in range(patients)], f"{patients}.tsv"
-        table.to_csv(folder / name, sep="\t", index=False)
-        table[["Patient ID", *labels]].to_csv(folder / f"labels-{name}", sep="\t", index=False)
-        cases[f"{patients} clinical records"] = {
-            "labels": whole["labels"] | {"path": f"labels-{name}"},
-            "modalities": {"clinical": {"path": name}},
-        }
-
-    def seconds(command: str, data: dict[str, Any], out: str) -> float:
-        (folder / "data.yaml").write_text(yaml.safe_dump(data))
-        files = (folder / "model", "--data", folder / "data.yaml", "--out", folder / out)
-        before = sum(os.times()[2:4])
-        cost_of(command, *files, "--overwrite", repeats=repeats)
-        return round((sum(os.times()[2:4]) - before) / repeats, 2)
-
-    return {
-        name: {
-            "predict": seconds("predict", data, "predictions.csv"),
-            "validate": seconds("validate", data, "validation"),
-            "with follow-up": seconds("validate", data | {"follow_up": _FOLLOW_UP}, "validation"),
-        }
-        for name, data in cases.items()
-    }
