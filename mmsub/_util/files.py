@@ -111,9 +111,10 @@ def _as_cells(column: pd.Series) -> pd.Series:
         return column.map(_as_text)
     # Arrow finds a number's shortest digits seven times as fast as Python. They spell only whole,
     # tiny and huge numbers differently.
-    alike = column.abs().between(1e-4, 1e9) & (column != column.round())
-    digits = column.astype("float64[pyarrow]").astype("large_string[pyarrow]")
-    return digits.astype(object).where(alike, column)
+    differs = ~column.abs().between(1e-4, 1e9) | (column == column.round())
+    digits = column.astype("float64[pyarrow]").astype("large_string[pyarrow]").astype("str")
+    digits[differs.to_numpy()] = column[differs].astype("str").array
+    return digits
 
 
 def _as_text(value: Any) -> Any:
