@@ -5,18 +5,18 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
 from mmsub._util.arrays import Floats, Mask
-from mmsub._util.parallel import BLOCK_BYTES, in_blocks
+from mmsub._util.parallel import in_blocks
 from mmsub._util.progress import log
 from mmsub.federation.question import Noise, PatientSum, UnformedRows
 from mmsub.federation.site import Site
 
-# The smallest uniform is 2**-53, so no draw lies further out than this many deviations.
-FARTHEST_DRAW = 8.6
-# Pairs of draws that stay in a processor's cache. They take a quarter of a block.
-_PAIRS_AT_ONCE = BLOCK_BYTES // 64
+# No point is nearer to zero than 2**-51, so no draw lies further out than this many deviations.
+FARTHEST_DRAW = 12
+# With fewer, threads wait for Python's lock. More leave the processor's cache.
+_POINTS_AT_ONCE = 1 << 15
 
 
 def stream_key(secret: bytes, *context: object) -> bytes:
@@ -24,41 +24,51 @@ def stream_key(secret: bytes, *context: object) -> bytes:
 
 
 class Draws:
-    """Random numbers from AES-256-CTR. The same secret and context give the same numbers."""
+    """Random numbers from AES-256-CTR. The same secret and context give the same numbers.
+
+    So does a second call: each sample, and each answer's noise, needs a context of its own.
+    """
 
     def __init__(self, secret: bytes, *context: object) -> None:
         self._key = algorithms.AES(stream_key(secret, *context))
 
-    def _uniform(self, size: int, start: int = 0) -> Floats:
-        """On (0, 1], from an even place in the stream. Each key serves one `normal` or `sample`."""
-        words = np.zeros(size + 2, dtype="<u8")
-        stream = Cipher(self._key, modes.CTR((start // 2).to_bytes(16))).encryptor()
-        stream.update_into(words[:size].data.cast("B"), words.data.cast("B"))
-        words >>= 11
-        words += 1
-        return words[:size].view("<i8") * 2.0**-53
-
     def normal(self, size: int) -> Floats:
-        """Box-Muller, in float64: a coarser grid of noise would show through the fixed point."""
-        draws = np.empty(size + size % 2)
-
-        def fill(block: slice) -> None:
-            for start in range(block.start, block.stop, 2 * _PAIRS_AT_ONCE):
-                first, second = draws[start : start + 2 * _PAIRS_AT_ONCE].reshape(2, -1)
-                for_radius, for_angle = self._uniform(2 * len(first), start).reshape(2, -1)
-                radius = np.sqrt(-2 * np.log(for_radius))
-                # Half the angle's tangent gives its sine and cosine. NumPy vectorises only that.
-                tangent = np.tan(np.pi * (for_angle - 0.5))
-                scale = 2 * radius / (1 + tangent * tangent)
-                np.multiply(scale, tangent, out=first)
-                np.subtract(scale, radius, out=second)
-
-        in_blocks(fill, draws)
-        return draws[:size]
+        """In float64: a coarser grid of noise would show through the fixed point."""
+        draws = np.empty(size)
+        in_blocks(lambda block: _fill_normal(draws[block], self._stream(block.start)), draws)
+        return draws
 
     def sample(self, site: Site, noise: Noise) -> Mask:
         """A Poisson sample of the release's group."""
-        return site.members(noise.group) & (self._uniform(len(site.cohort)) <= noise.rate)
+        draws = _uniform(self._stream(0), len(site.cohort))
+        return site.members(noise.group) & ((draws + 1) / 2 < noise.rate)
+
+    def _stream(self, number: int) -> CipherContext:
+        """Streams lie 2**64 counts apart, so that none runs into another."""
+        return Cipher(self._key, modes.CTR((number << 64).to_bytes(16))).encryptor()
+
+
+def _uniform(stream: CipherContext, size: int) -> Floats:
+    """On [-1, 1), in steps of 2**-51."""
+    words = np.zeros(size + 2, dtype="<u8")
+    stream.update_into(words[:size].data.cast("B"), words.data.cast("B"))
+    # The bits become the fraction of a number from 2 to 4.
+    words >>= 12
+    words |= 1 << 62
+    values = words[:size].view("<f8")
+    return np.subtract(values, 3, out=values)
+
+
+def _fill_normal(rest: Floats, stream: CipherContext) -> None:
+    """Marsaglia's polar method: a point in the unit circle gives two draws, with no sine."""
+    while len(rest):
+        points = _uniform(stream, 2 * min(len(rest) * 2 // 3 + 8, _POINTS_AT_ONCE)).reshape(2, -1)
+        squares = np.einsum("ij,ij->j", points, points)
+        inside = np.flatnonzero((squares > 0) & (squares < 1))
+        points, squares = points.take(inside, axis=1), squares.take(inside)
+        points *= np.sqrt(-2 * np.log(squares) / squares)
+        rest[: points.size] = points.ravel()[: len(rest)]
+        rest = rest[points.size :]
 
 
 def noise_deviation(question: PatientSum, noise: Noise, *, honest_sites: int) -> float:

@@ -133,10 +133,16 @@ def test_the_noise_is_gaussian_and_independent_on_any_thread(monkeypatch):
     assert np.array_equal(draws, Draws(b"secret").normal(1_100_001))
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert stats.kurtosis(draws) == pytest.approx(0, abs=0.03)
-    # Each pair of uniforms gives two draws, so look for a link at every distance.
+    # Each point gives two draws, so look for a link at every distance.
     for values in (draws, (draws**2 - 1) / 2**0.5):
         links = np.fft.irfft(np.abs(np.fft.rfft(values, 1 << 22)) ** 2)[1:600_000] / len(values)
         assert np.abs(links).max() < 0.008
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 40])
+def test_each_place_of_a_short_noise_is_gaussian(size):
+    draws = np.array([Draws(b"secret", number).normal(size) for number in range(2000)])
+    assert stats.kstest(draws, "norm").pvalue.min() > 1e-4
 
 
 def test_the_gate_samples_at_the_stated_rate_and_only_from_the_group():

@@ -1,12 +1,12 @@
 """The one way out of a site: policy and plan, then clipping and noise, masks, and the ledger."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.poly1305 import Poly1305
 
 from mmsub._util.arrays import Floats, Mask
 from mmsub._util.parallel import in_blocks
@@ -19,7 +19,7 @@ from mmsub.federation.wire import Frames, Header, ReplyHeader, frame_of, header_
 from mmsub.jobs.base import Plan
 from mmsub.privacy.accounting import epsilon_charged, mu_spent
 from mmsub.privacy.masks import Masker
-from mmsub.privacy.mechanism import Draws, clipped_sum, noise_deviation
+from mmsub.privacy.mechanism import Draws, clipped_sum, noise_deviation, stream_key
 from mmsub.privacy.policy import Policy
 from mmsub_client.gate.budget import Budgets, enlist
 from mmsub_client.gate.ledger import Run
@@ -223,10 +223,12 @@ class Gate:
         total = clipped_sum(question, site, chosen, batched=batched)
         # Cutting moves two sums no further apart, where an overflow would tell of the patients.
         room = fixed_point.LARGEST_TOTAL / sites / 2
+        key = stream_key(self._secret, "digest", *context)
 
         def cut_and_digest(block: slice) -> bytes:
-            own = total[block].clip(-room, room, out=total[block])
-            return hashlib.sha256(np.rint(own * fixed_point.ONE).astype("<i8").data).digest()
+            own = total[block].clip(-room, room, out=total[block]) * fixed_point.ONE
+            # No tag leaves the site, so one key serves all blocks. SHA-256 would be much slower.
+            return Poly1305.generate_tag(key, np.rint(own, out=own).astype("<i8").data.cast("B"))
 
         # The same noise on two sums would cancel in their difference. A slide that cannot be read,
         # or another device, changes the sum and not the data's digest.
