@@ -10,7 +10,7 @@ class Case(NamedTuple):
         libraries: What the floor imports.
         reads: What the floor reads.
         until: For a command that waits on the network, the words that end its start-up.
-        listens: Whether its start-up ends when its port takes connections.
+        listens: Whether its start-up ends when it answers on its port.
         beside: A server that it needs.
     """
 

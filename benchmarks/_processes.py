@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ def measure(
 ) -> tuple[Cost, str]:
     """One run, and what it wrote to standard error.
 
-    It is stopped once it has written `until`, or listens at `address`.
+    It is stopped once it has written `until`, or answers at `address`.
     """
     start, said = time.perf_counter(), ""
     with started(command, cwd=cwd, address=address) as process:
@@ -57,7 +57,7 @@ def measure(
 def started(
     command: Sequence[object], *, cwd: Path | None, address: str
 ) -> Iterator[subprocess.Popen[str]]:
-    """With an `address`, this enters once the process listens there."""
+    """With an `address`, this enters once the process answers there."""
     with subprocess.Popen(
         [str(part) for part in command],
         cwd=cwd,
@@ -69,7 +69,7 @@ def started(
         text=True,
     ) as process:
         try:
-            wait_until(lambda: not address or process.poll() is not None or _listens(address))
+            wait_until(lambda: not address or process.poll() is not None or _answers(address))
             if process.returncode is not None:
                 raise RuntimeError(f"{command} failed:\n{process.stderr.read()}")
             yield process
@@ -77,10 +77,15 @@ def started(
             process.terminate()
 
 
-def _listens(address: str) -> bool:
+def _answers(address: str) -> bool:
+    """A coordinator opens its port before its SuperLink is up. Hanging up counts as an answer."""
     host, port = address.split(":")
-    with socket.socket() as probe:
-        return probe.connect_ex((host, int(port))) == 0
+    with suppress(ConnectionRefusedError), socket.create_connection((host, int(port)), 60) as probe:
+        with suppress(ConnectionResetError):
+            probe.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
+            probe.recv(1)
+        return True
+    return False
 
 
 def free_port() -> int:
