@@ -6,13 +6,13 @@ import numpy as np
 
 from mmsub._util.arrays import Floats, Integers, Mask
 from mmsub.inputs import Inputs
+from mmsub.modalities._copy_number import CopyNumber
 from mmsub.modalities.cnv.builds import STRIDE, Build, load_build
 from mmsub.modalities.cnv.features import measurable_arms
 from mmsub.modalities.cnv.genes import Genes, find_genes, gene_table
 from mmsub.modalities.cnv.profiles import Profile
 from mmsub.modalities.cnv.scale import CopyNumberSource
 from mmsub.readers.reading import Reading
-from mmsub.study.plugins import Modality
 
 _MEGABASE = 1_000_000
 # Whether a shorter segment is found depends on the platform, and many are germline.
@@ -33,7 +33,7 @@ _COUNT = (0, 5)
 _CLOSEST_GENES = 2 * _MEGABASE
 
 
-class Segments(Modality):
+class Segments(CopyNumber):
     """Each sample's log2 ratios are centred on its own median.
 
     Attributes:
@@ -45,15 +45,6 @@ class Segments(Modality):
     misfit_cause = "The likely cause is another scale of values, or samples of normal tissue."
 
     genes: Genes = ()
-
-    def columns_read(self) -> list[str]:
-        return []
-
-    def feature_names(self) -> list[str]:
-        return list(self._ranges())
-
-    def feature_ranges(self) -> Floats:
-        return np.array(list(self._ranges().values()), dtype=np.float64)
 
     def _spaced_genes(self) -> Genes:
         """By one build, so that sites with either have the same features."""

@@ -5,10 +5,11 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from mmsub._util.arrays import Floats, Integers, Mask
+from mmsub._util.arrays import Integers, Mask
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
 from mmsub.inputs import Inputs
+from mmsub.modalities._copy_number import CopyNumber
 from mmsub.modalities.cnv.features import compact_features, compact_ranges, measurable_arms
 from mmsub.modalities.cnv.genes import UNMEASURED, Genes, find_genes, gene_table
 from mmsub.modalities.cnv.plausibility import Levels, PatientCalls, plausible
@@ -16,7 +17,6 @@ from mmsub.modalities.cnv.scale import CnvSource
 from mmsub.readers.reading import Reading
 from mmsub.readers.spelling import some, value_key
 from mmsub.settings import Text
-from mmsub.study.plugins import Modality
 
 __all__ = ["PLUGIN", "UNMEASURED", "Cnv", "CnvSource"]
 
@@ -25,7 +25,7 @@ _FORMAT_WORDS = {"HOMDEL": -2, "HETLOSS": -1, "DIPLOID": 0, "GAIN": 1, "AMP": 2}
 _MERGED: dict[Levels, dict[int, int]] = {"all": {}, "deep": {-1: 0, 1: 0}, "signs": {-2: -1, 2: 1}}
 
 
-class Cnv(Modality):
+class Cnv(CopyNumber):
     """Calls from -2 to 2. `details` holds each patient's int8 calls for `gene_symbols()`.
 
     Attributes:
@@ -65,15 +65,6 @@ class Cnv(Modality):
     def gene_symbols() -> list[str]:
         """The gene of each call in `details`. A call that was not measured is `UNMEASURED`."""
         return list(gene_table().symbols)
-
-    def columns_read(self) -> list[str]:
-        return []
-
-    def feature_names(self) -> list[str]:
-        return list(self._ranges())
-
-    def feature_ranges(self) -> Floats:
-        return np.array(list(self._ranges().values()), dtype=np.float64)
 
     def read(self, source: CnvSource, reading: Reading) -> Inputs:
         from mmsub.modalities.cnv.calls import read_calls
