@@ -229,10 +229,13 @@ def test_starting_from_your_own_files(demo, local_archives, tmp_path):
     shutil.copy("cnv.txt.gz", "calls.txt")
     follow("docs/how-to/your-own-files.md")
     assert set(load_study("brca_metabric/study.yaml").classes) == set(CLASSES)
+    shutil.rmtree("my_study")
+    follow("docs/how-to/your-own-files.md", python=True, skip=["init", "check", "--out", "fetch"])
+    assert (tmp_path / "my_study" / "study.yaml").exists() and (tmp_path / "tcga_brca").exists()
     assert (tmp_path / "run" / "model" / "model.json").exists()
 
 
-def test_enrolling_proposing_and_deciding(own_files, tmp_path):
+def test_enrolling_proposing_and_deciding(own_files, monkeypatch):
     """`serve` and `run` need real processes, which tests/deployment starts."""
     coordinator, hospital = "docs/how-to/coordinator.md", "docs/how-to/hospital.md"
     follow(coordinator, only=["init"])
@@ -257,7 +260,9 @@ def test_enrolling_proposing_and_deciding(own_files, tmp_path):
         "confirm\n": f"confirm --fingerprint {training.members_fingerprint}\n",
         "approve ID": f"approve {job[:12]} --fingerprint {job}",
     }
-    follow(hospital, only=["proposals", "confirm", "approve"], filled=filled)
+    follow(hospital, only=["proposals", "confirm"], filled=filled)
+    monkeypatch.setattr("builtins.input", lambda prompt: job)
+    follow(hospital, python=True, only=["approve"], filled=filled)
     assert Hospital("hospital").agreement == training
 
     # What the pages' tables and sentences name.
@@ -272,3 +277,8 @@ def test_enrolling_proposing_and_deciding(own_files, tmp_path):
     assert list(Coordinator("coordinator").register.sites) == ["North Hospital"]
     follow(hospital, only=["recover"], filled={"recover --officer": "recover --spent 1 --officer"})
     assert "The disk was replaced" in run("client", "audit")
+
+    shutil.rmtree("coordinator")
+    monkeypatch.setattr(Coordinator, "serve", lambda coordinator: None)
+    follow(coordinator, python=True, skip=["server"])
+    assert Coordinator("coordinator").agreement.job == "survey"
