@@ -14,6 +14,7 @@ from mmsub.deployment.documents import ID_LENGTH, Proposal
 from mmsub.deployment.status import is_running
 from mmsub.federation.agreement import TRAIN, VALIDATE, Agreement, Roster
 from mmsub.jobs.base import Plan
+from mmsub.jobs.train.checks import note_left_out
 from mmsub.jobs.train.prior import as_prior
 from mmsub.jobs.train.stages import reused_digests
 from mmsub.privacy.expectation import DEFAULT_EPSILON
@@ -123,6 +124,8 @@ def _for_job(study: Study, job: str, overrides: Mapping[str, Any]) -> Study:
 def _check(agreement: Agreement) -> None:
     """What the sites would refuse."""
     held = check_roster(agreement, Roster(agreement))
+    if agreement.job == TRAIN:
+        note_left_out(agreement.study, held)
     if agreement.study.privacy.epsilon is not None:
         Plan(agreement).job.releases(agreement.study, held)
     if len(Proposal(agreement=agreement).model_dump_json().encode()) > MAX_PROPOSAL_BYTES:

@@ -27,6 +27,7 @@ from mmsub.data.cohort import Cohort, inner_folds
 from mmsub.data.data_file import DataLike, load_data
 from mmsub.data.loading import read_cohort
 from mmsub.federation.agreement import Roster
+from mmsub.jobs.train.checks import note_left_out
 from mmsub.jobs.train.prior import Prior, load_prior
 from mmsub.jobs.train.stages import Outcome, train
 from mmsub.learning.outputs import Outputs, combination_names, combination_numbers
@@ -191,6 +192,7 @@ def evaluate(
     about = read_characteristics(data, cohort.patients)
     fold_of = outer_folds(cohort, folds=folds, by=by, seed=study.seed)
     tested, tables, first = Tested(study, cohort), [], None
+    note_left_out(study, tested.outputs.modalities)
     with progress("Evaluating folds", int(fold_of.max()) + 1) as advance:
         for fold, outcome in enumerate(train_folds(study, cohort, fold_of, start)):
             rows, patients = np.flatnonzero(fold_of == fold), cohort.select(fold_of == fold)

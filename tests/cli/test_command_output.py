@@ -1,8 +1,13 @@
+import shutil
+
 import pytest
 from typer.testing import CliRunner
 
 from mmsub._util.errors import MmsubError
 from mmsub.cli import build_app
+
+SPARE = "modalities.rna={kind: table, optional: true}"
+LEFT_OUT = "No site holds the optional modality rna, so it is left out."
 
 
 def mmsub(*arguments):
@@ -34,11 +39,36 @@ def test_predict_writes_only_a_csv_file(model, synthetic_files, tmp_path, name):
     assert not any(tmp_path.iterdir())
 
 
-def test_simulate_says_what_it_kept_and_left_out(synthetic_files, tmp_path):
+def test_simulate_says_what_it_kept_and_left_out(synthetic_files, tmp_path, caplog):
+    caplog.set_level("INFO", "mmsub")
     simulate = ("simulate", synthetic_files[0], "--data", synthetic_files[1], "--out")
     assert "Trained cnv, clinical, image on 320" in mmsub(*simulate, tmp_path / "first")
-    spare = "modalities.rna={kind: table, optional: true}"
-    output = mmsub(*simulate, tmp_path / "second", "--from", tmp_path / "first", "--set", spare)
+    output = mmsub(*simulate, tmp_path / "second", "--from", tmp_path / "first", "--set", SPARE)
     assert "Trained the fusion on" in output
     assert "Kept from the earlier run: cnv, clinical, image." in output
-    assert "no site holds it: rna." in output
+    assert caplog.messages.count(LEFT_OUT) == 1
+
+
+@pytest.mark.parametrize(
+    "command", [["evaluate"], ["compare", "--fusion", "WLB", "--combination", "cnv+clinical"]]
+)
+def test_a_modality_left_out_of_every_fold_is_named_once(
+    synthetic_files, tmp_path, caplog, command
+):
+    caplog.set_level("INFO", "mmsub")
+    study, data = synthetic_files
+    mmsub(*command, study, "--data", data, "--out", tmp_path, "--folds", 2, "--set", SPARE)
+    assert caplog.messages.count(LEFT_OUT) == 1
+
+
+def test_validate_and_predict_say_where_the_other_patients_are(model, synthetic_files, tmp_path):
+    data = shutil.copytree(synthetic_files[1].parent, tmp_path / "data") / "data.yaml"
+    labels = data.with_name("labels.csv")
+    rows = labels.read_text().splitlines()
+    labels.write_text("\n".join([*rows, "DEMO-Z001," + rows[-1].partition(",")[2]]))
+    output = mmsub("validate", model, "--data", data, "--out", tmp_path)
+    assert f"Scored 320 of 321 patients. {tmp_path / 'left_out.csv'} has the others." in output
+    assert "DEMO-Z001" in (tmp_path / "left_out.csv").read_text()
+    output = mmsub("predict", model, "--data", data, "--out", tmp_path / "calls.csv")
+    assert "Predicted 320 of 321" in output
+    assert "The column 'reason' says why" in output

@@ -41,7 +41,10 @@ def register(app: typer.Typer) -> None:
         else:
             table = prediction.predict(model, data)
         write_csv(out, table)
-        typer.echo(f"Predicted {(table.predicted != '').sum()} of {len(table)} patients: {out}")
+        predicted = (table.predicted != "").sum()
+        typer.echo(f"Predicted {predicted} of {len(table)} patients: {out}")
+        if predicted < len(table):
+            typer.echo("The column 'reason' says why the others have no prediction.")
         typer.echo(
             f"Uncertain: {table.uncertain.sum()}. "
             f"With input far from the training data: {(table.unusual != '').sum()}."

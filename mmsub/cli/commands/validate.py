@@ -31,8 +31,10 @@ def register(app: typer.Typer) -> None:
 
         found = local.validate(model, data, out, recalibrate=recalibrate, overwrite=overwrite)
         metrics = found.metrics
-        typer.echo(f"Scored {len(found.predictions)} of {metrics['cohort']['in_files']} patients.")
-        typer.echo(_figures("As given", metrics))
+        scored, in_files = len(found.predictions), metrics["cohort"]["in_files"]
+        rest = f" {out / 'left_out.csv'} has the others." if scored < in_files else ""
+        typer.echo(f"Scored {scored} of {in_files} patients.{rest}")
+        typer.echo(_figures("The model as given", metrics))
         if warning := never_called_warning(metrics["fusion"]):
             typer.echo(warning)
         if recalibrate:

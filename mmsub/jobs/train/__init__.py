@@ -9,6 +9,7 @@ from mmsub.federation.question import Kinds
 from mmsub.federation.runner import Runner
 from mmsub.federation.site import Site
 from mmsub.jobs.base import Job
+from mmsub.jobs.train.checks import held_modalities, note_left_out
 from mmsub.jobs.train.delivery import write_own_results
 from mmsub.jobs.train.plan import most_rounds, planned_questions, planned_releases
 from mmsub.jobs.train.prior import Prior
@@ -41,6 +42,8 @@ class Train(Job[Outcome]):
         return most_rounds(study)
 
     def run(self, runner: Runner) -> Outcome:
+        study = runner.agreement.study
+        note_left_out(study, held_modalities(study, runner.roster))
         return train(runner, earlier=self.earlier, prior=self.prior)
 
     def conclude(self, agreement: Agreement, folder: Path, open_site: Callable[[], Site]) -> None:

@@ -1,6 +1,6 @@
 """Stopping a training that would fail or break the floors, as early as that can be known."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from mmsub._util.errors import MmsubError, Problems
 from mmsub._util.progress import log
@@ -71,14 +71,19 @@ def _thin_classes(training: Training) -> Iterator[str]:
                 )
 
 
+def note_left_out(study: Study, held: Collection[str]) -> None:
+    """Once for a command, however many times it trains."""
+    for name, modality in study.modalities.items():
+        if modality.optional and name not in held:
+            log.info("No site holds the optional modality %s, so it is left out.", name)
+
+
 def held_modalities(study: Study, roster: Roster) -> tuple[str, ...]:
     """The modalities to train. Stops if one lacks holders, or its few holders' consent."""
     problems = Problems()
     for name, modality in study.modalities.items():
         holders = roster.holders((name,))
-        if not holders and modality.optional:
-            log.info("No site holds the optional modality %s, so it is left out.", name)
-        elif not holders:
+        if not holders and not modality.optional:
             problems.add(
                 f"No site holds {name}. Add it to a data file, or mark it 'optional: true' in the "
                 "study."

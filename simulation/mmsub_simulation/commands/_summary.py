@@ -23,8 +23,6 @@ def training_summary(record: dict[str, Any], out: Path) -> str:
         lines.append(f"Kept from the earlier run: {', '.join(kept)}.")
     if record["prior"]:
         lines.append(f"Started from the prior with the digest {record['prior'][:24]}.")
-    if record["left_out"]:
-        lines.append(f"Left out, because no site holds it: {', '.join(record['left_out'])}.")
     if epsilon is not None:
         lines.append(f"Differential privacy, with epsilon {epsilon:g}, makes the counts noisy.")
     return "\n".join([*lines, f"Model: {out / 'model'}", reports_summary(out)])

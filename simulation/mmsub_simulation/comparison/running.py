@@ -17,6 +17,7 @@ from mmsub._util.progress import progress
 from mmsub.data.cohort import Cohort
 from mmsub.data.data_file import DataLike
 from mmsub.data.loading import read_cohort
+from mmsub.jobs.train.checks import note_left_out
 from mmsub.learning.base import Fusion
 from mmsub.study import Study, StudyLike, load_study
 from mmsub_simulation.comparison.choices import choose_combinations, choose_fusions
@@ -71,6 +72,7 @@ def compare(
         check_outputs(paths, overwrite=overwrite or bool(only_folds))
     cohort = read_cohort(study, data, for_training=True)
     held = [name for name in study.modalities if len(cohort.inputs.get(name, ()))]
+    note_left_out(study, held)
     work = [(names, name) for names in choose_combinations(held, combinations) for name in chosen]
     tests = [
         (position, test)
