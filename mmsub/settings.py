@@ -83,9 +83,7 @@ def parse_yaml(content: bytes | str, *, origin: object) -> Any:
         _check_limits(content, origin)
         return yaml.load(content, Loader=_Loader)
     except (yaml.YAMLError, ValueError) as error:
-        raise MmsubError(
-            f"{origin} is not valid YAML. Mend it and save as UTF-8: {error}"
-        ) from None
+        raise MmsubError(f"{origin} is not valid YAML. Fix it and save as UTF-8: {error}") from None
 
 
 class _Loader(yaml.CSafeLoader):

@@ -75,7 +75,7 @@ def _network(hospital: HospitalFolder) -> list[Finding]:
     findings: list[Finding] = []
     for check, (kind, text) in steps.items():
         if findings and findings[-1].outcome != "ok":
-            findings.append(Finding(check, "skipped", "Mend the failure above first."))
+            findings.append(Finding(check, "skipped", "Fix the failure above first."))
         elif type(failure) is kind:
             findings.append(Finding(check, "FAILED", str(failure)))
         else:

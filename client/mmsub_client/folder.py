@@ -128,7 +128,7 @@ def mismatches(card: SiteCard, cohort: Cohort, study: Study, policy: Policy) -> 
     """What the card promises and the data does not bear out."""
     found = [
         f"This site's card says that it holds {name}, but no usable patient in its data file has "
-        "that. Mend the data, or send the coordinator a new card."
+        "that. Fix the data, or send the coordinator a new card."
         for name in card.modalities
         if name in study.modalities and name not in cohort.inputs
     ]

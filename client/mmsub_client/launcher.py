@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmsub._util.errors import MmsubError
 from mmsub._util.progress import log
-from mmsub.deployment.documents import results_folder
+from mmsub.deployment.documents import ID_LENGTH, results_folder
 from mmsub.deployment.status import running
 from mmsub.federation.agreement import Agreement
 from mmsub.federation.site import Site
@@ -65,6 +65,9 @@ def serve_node(hospital: HospitalFolder) -> None:
                 conclude(hospital, agreement, site)
         except (MmsubError, OSError) as error:
             log.error("Could not write this site's own results: %s", error)
+        results = results_folder(hospital.folder, agreement)
+        where = f" The results are in {results}." if results.exists() else ""
+        log.info("%s has ended.%s", agreement.fingerprint[:ID_LENGTH], where)
 
     hospital.profile  # noqa: B018  (before a lock file is made in a mistyped folder)
     with running(hospital.folder) as board, ThreadPoolExecutor(1) as aside:

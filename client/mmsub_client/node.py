@@ -12,6 +12,7 @@ from mmsub._util.errors import MmsubError
 from mmsub._util.files import Changes
 from mmsub._util.memory import keep_freed_memory, keeping_all_freed_memory
 from mmsub._util.progress import log
+from mmsub.deployment.documents import ID_LENGTH
 from mmsub.deployment.status import AWAY, CONNECTED, StatusWriter
 from mmsub.federation.agreement import Agreement
 from mmsub.federation.refusal import Code, Refusal
@@ -70,7 +71,7 @@ class Node:
         if self._gate.site.study.uses_networks:
             self._for_job.enter_context(keeping_all_freed_memory())
         self._for_job.callback(self._gate.close)
-        log.info("Read %d patients.", len(self._gate.site.cohort))
+        log.info("Read %d patients for %s.", len(self._gate.site.cohort), fingerprint[:ID_LENGTH])
         return self._gate
 
     def close(self) -> None:

@@ -129,7 +129,7 @@ def finish(hospital: HospitalFolder, store: DiskStore, frames: Frames) -> Agreem
 
 def _cannot_write(folder: Path, error: OSError) -> StoreError:
     return StoreError(
-        f"Cannot write in {folder}: {error}. Free some space or mend the disk, and start the node "
+        f"Cannot write in {folder}: {error}. Free some space or fix the disk, and start the node "
         "again."
     )
 

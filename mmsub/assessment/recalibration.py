@@ -105,6 +105,6 @@ def _fit(logits: Floats, labels: Integers) -> tuple[float, Floats]:
     if weights[0] < _LEAST_SHARPNESS:
         raise MmsubError(
             "The model's probabilities say nothing of these labels, or run against them, and "
-            "recalibrating cannot mend that. Check labels.values and the codes in the data file."
+            "recalibrating cannot fix that. Check labels.values and the codes in the data file."
         )
     return float(weights[0]), weights[1:]

@@ -66,7 +66,7 @@ class CheckReport:
             "With differential privacy": self.outlook,
         }
         parts = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
-        verdict = "No problems found." if self.ok else "Mend the problems above, and check again."
+        verdict = "No problems found." if self.ok else "Fix the problems above, and check again."
         return "\n\n".join([*parts, verdict])
 
 
@@ -81,7 +81,7 @@ def report(study: Study, data: DataFile, found: ReadResult) -> CheckReport:
         if name not in data.modalities and found.labels.for_training and not modality.optional
     ]
     empty = [
-        f"{name}: no patient is usable. See why under Left out, and mend its files, or remove it "
+        f"{name}: no patient is usable. See why under Left out, and fix its files, or remove it "
         "from the data file."
         for name, inputs in found.cohort.inputs.items()
         if not len(inputs)

@@ -84,10 +84,10 @@ def _data(agreement: Agreement, site: str) -> list[str]:
         if name in agreement.sites[site].modalities:
             columns = modality.columns_read()
             read = "any column of its table" if columns is None else ", ".join(columns)
+            kind = "" if modality.kind == name else f" ({modality.kind})"
             points.append(
-                f"{name}, of the kind {modality.kind}{f' (reads {read})' if read else ''}, for a "
-                f"model of the kind {modality.model.kind}. "
-                f"Sites that hold it: {len(roster.holders((name,)))}."
+                f"{name}{kind}, held at {len(roster.holders((name,)))} of the sites. "
+                f"Model: {modality.model.kind}.{f' Columns read: {read}.' if read else ''}"
             )
             if pretrained := getattr(modality.model, "pretrained", None):
                 points.append(
@@ -103,11 +103,13 @@ def _releases(plan: Plan, site: str) -> list[str]:
         "Exact sums over its patients, such as counts, sums and products of features, model "
         "updates, and tallies of right and wrong predictions"
     )
+    floor = ""
     if study.privacy.epsilon is not None:
         steps = sum(release.steps for release in plan.releases.values())
-        sums = f"At most {steps} noisy sums over its patients, whose least noise this site sets"
+        sums = f"At most {steps} noisy sums over its patients"
+        floor = " The coordinator cannot lower the noise."
     points = [
-        f"{sums}, in at most {plan.most_rounds} rounds.",
+        f"{sums}, in at most {plan.most_rounds} rounds.{floor}",
         "The number of its features and a hash of their settings. For a network also its size and "
         "starting weights, and the settings and tokenizer of any pretrained encoder.",
         "No patient's ID or file name. An error leaves as a code and a fixed text.",
@@ -155,10 +157,10 @@ def _protection(agreement: Agreement, site: str) -> list[str]:
     )
     if privacy.epsilon is not None:
         noise = (
-            "Differential privacy: whatever the coordinator asks, noise holds what this run's "
-            f"answers reveal about any one patient to epsilon {privacy.epsilon:g} and delta "
-            f"{privacy.delta:g}, with up to {privacy.colluding_sites} of the other sites on its "
-            "side. Up to that epsilon is taken from each patient's budget for good."
+            "Differential privacy: whatever the coordinator asks, and even if it colludes with "
+            f"{privacy.colluding_sites} of the other sites, noise holds what this run's answers "
+            f"reveal about any one patient to epsilon {privacy.epsilon:g} and delta "
+            f"{privacy.delta:g}. Up to that epsilon is taken from each patient's budget for good."
         )
         limits = (
             "The noise does not hide how long this site takes to answer, that its data changed in "

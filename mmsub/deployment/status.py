@@ -39,7 +39,7 @@ class Status(Settings):
     def __str__(self) -> str:
         links = ", ".join(f"{party} ({state})" for party, state in self.links.items())
         lines = {
-            "Agreement": self.agreement or "none yet",
+            "Agreement": self.agreement,
             "Process": "running" if self.running else "not running",
             "Stage": self.stage,
             "Round": self.round,

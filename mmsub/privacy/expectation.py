@@ -53,11 +53,11 @@ def what_is_left(privacy: Privacy, *, sampled: bool) -> str:
     charge = Charge.in_full(
         privacy.epsilon or DEFAULT_EPSILON[TRAIN], privacy.delta, sampled=sampled
     )
-    start = f"Of a fresh default budget of {DEFAULT_BUDGET}, it"
+    start = f"Of a fresh default budget of {DEFAULT_BUDGET}, this job"
     if charge.epsilon > DEFAULT_BUDGET:
         return f"{start} needs more than all. Each site would have to raise epsilon_budget."
     if left := Spent().plus(charge).left(DEFAULT_BUDGET, privacy.delta):
-        return f"{start} leaves room for one more study of epsilon {left:g} on the same patients."
+        return f"{start} leaves room for one more of epsilon {left:g} on the same patients."
     return f"{start} leaves nothing for the same patients. New ones have a budget of their own."
 
 

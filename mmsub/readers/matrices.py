@@ -162,7 +162,7 @@ class NumberParser:
     def wrong_width(self, number: int, found: int) -> str:
         return (
             f"{self.sheet.origin}, row {number} has {found:,} values under "
-            f"{len(self.headings):,} headings. Mend the row, or copy a cut-off file again."
+            f"{len(self.headings):,} headings. Fix the row, or copy a cut-off file again."
         )
 
 

@@ -57,5 +57,5 @@ class PatientIdRules(Settings):
             if pattern is not None and not re.compile(pattern).groups:
                 raise ValueError(r"Put brackets round the patient's ID, as in '^(P\d+)-'.")
         except re.error as error:
-            raise ValueError(f"Not a regular expression: {error}. Mend it.") from None
+            raise ValueError(f"Not a regular expression: {error}. Fix it.") from None
         return pattern

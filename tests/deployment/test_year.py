@@ -86,7 +86,10 @@ def survey(year):
     found = read(year.ended(agreement) / "survey.json")
     assert abs(found["total"] - 5 * PATIENTS) < 5 * found["margin"]
     assert found["features"]["assay"] == 4
-    wait_until((year.hospitals["A"].results / "report.html").exists)
+    results = year.hospitals["A"].results
+    ended = f"{fingerprint[:12]} has ended. The results are in {results}."
+    wait_until(lambda: ended in year.log("A"))
+    assert (results / "report.html").exists()
 
 
 def train_while_hospitals_fail(year):

@@ -150,7 +150,7 @@ def test_an_old_ledger_counts_against_those_held_when_it_migrates(folder):  # no
     review = hospital.review(coordinator.agreement_file)
     assert "at most 7 of their budget of 8" in " ".join(review.description.split())
     assert "What to expect" in review.description
-    assert "room for one more study of epsilon 7.55" in coordinator.outlook(agreement)[-1]
+    assert "room for one more of epsilon 7.55" in coordinator.outlook(agreement)[-1]
     (run,) = json.loads((hospital.store_folder / "ledger.json").read_bytes())["runs"]
     assert run["patients"] and read_ledger(hospital.store_folder).epsilon == run["epsilon"]
 

@@ -90,7 +90,7 @@ class Budgets:
         points = [
             f"Afterwards, this site's {count} patients in it will each have spent at most "
             f"{most.epsilon:.3g} of their budget of {budget:g}. "
-            + (f"That leaves room for a study of epsilon {left:g}." if left else "None is left.")
+            + (f"That leaves room for a job of epsilon {left:g}." if left else "None is left.")
         ]
         if count < everyone:
             points.append(

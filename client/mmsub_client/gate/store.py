@@ -172,7 +172,7 @@ class DiskStore(SiteStore):
             except OSError as error:
                 self._failure = StoreError(
                     f"Cannot write in {self._folder}: {error.strerror}. The answer was not sent. "
-                    "Free some space or mend the disk, and start the node again."
+                    "Free some space or fix the disk, and start the node again."
                 )
         raise self._failure
 
