@@ -14,7 +14,7 @@ RUN_ID = 1
 
 
 class BaseGrid(Grid):
-    """A subclass gives `get_node_ids`, `push_messages` and `pull_messages`."""
+    """A subclass gives `get_node_ids`, `push_messages` and `pull_messages`, which needs IDs."""
 
     def __init__(self) -> None:
         assume_server_identity(RUN_ID)

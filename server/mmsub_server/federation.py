@@ -19,14 +19,13 @@ from mmsub.federation.refusal import Code
 from mmsub.federation.wire import Frames, ReplyHeader, Round
 from mmsub_server.base_grid import BaseGrid
 from mmsub_server.departures import Attendance, Departure, Journal
+from mmsub_server.flower_internals import TEN_YEARS
 
 # An error code for a reply that the SuperLink would not take. Flower's are lower, and ours higher.
 OVERSIZED = 99
 # Room for a reply's header and for Flower's framing.
 _ENVELOPE_BYTES = 1 << 16
 _POLL_SECONDS = 0.1
-# Flower's own codes for a message that was lost, or whose node went away.
-_LOST = {3, 4, 5}
 # The stage, the round's number, and the sites whose replies are awaited.
 type OnWait = Callable[[str, int | None, Collection[str]], None]
 ROLL_CALL = "roll call"
@@ -68,33 +67,40 @@ class Exchange:
         self._grid = grid
         self._message_type = message_type
         self._sent: dict[str, tuple[int, RecordDict]] = {}
+        self._away: set[int] = set()
 
     @property
     def awaited(self) -> set[int]:
         return {node for node, _ in self._sent.values()}
 
     def send(self, contents: Mapping[int, RecordDict]) -> None:
-        messages = [Message(body, node, self._message_type) for node, body in contents.items()]
+        kind = self._message_type
+        messages = [Message(body, node, kind, ttl=TEN_YEARS) for node, body in contents.items()]
         if messages:
             self._sent.update(
                 zip(self._grid.push_messages(messages), contents.items(), strict=True)
             )
 
     def poll(self, on_wait: Callable[[], None]) -> Iterator[tuple[int, Message]]:
-        """The replies that have come, by node. A lost message is sent again."""
+        """The replies that have come, by node."""
         started, idle = time.monotonic(), True
         on_wait()
         for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
             # A reply that is not here is a second one, or one to an earlier round.
             if sent := self._sent.pop(reply.metadata.reply_to_message_id, None):
-                if reply.has_error() and reply.error.code in _LOST:
-                    self.send(dict([sent]))
-                    continue
                 idle = False
                 yield sent[0], reply
                 on_wait()
         if idle:
+            self._ask_returning_nodes()
             time.sleep(max(0, started + _POLL_SECONDS - time.monotonic()))
+
+    def _ask_returning_nodes(self) -> None:
+        """A stock SuperNode that stops may take its message with it, and Flower does not say so."""
+        present = set(self._grid.get_node_ids())
+        back, self._away = self._away & present, self.awaited - present
+        lost = [ticket for ticket, (node, _) in self._sent.items() if node in back]
+        self.send(dict(map(self._sent.pop, lost)))
 
 
 class Federation:

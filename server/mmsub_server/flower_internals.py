@@ -18,7 +18,7 @@ from mmsub.deployment.protocol import object_body
 
 KEY_HEADER = core_constant.FLEET_HTTP_PUBLIC_KEY_HEADER
 # A missing site is waited for, however long it takes.
-_TEN_YEARS = 3e8
+TEN_YEARS = 3e8
 # They do nothing for the calls that are published, yet each starts tasks and copies every response.
 _IDLE_LAYERS = {
     "ControlAuthenticationMiddleware",
@@ -53,15 +53,14 @@ def key_header(key: EllipticCurvePublicKey) -> str:
 class Pushed(NamedTuple):
     """What a node's `push-messages` request says of a reply."""
 
-    sender: int
     reply_to: str
     root: str
     head: bytes
     objects: list[str]
 
 
-def read_push(request: Any) -> Pushed | None:
-    """None if the request is not one reply, with a first chunk and a flat list of the others."""
+def read_push(request: Any, node: int) -> Pushed | None:
+    """None unless it is one reply of `node` to the coordinator, with a flat list of chunks."""
     try:
         (envelope,), (tree,) = request.messages_list, request.message_object_trees
         message = serde.message_from_proto(envelope)
@@ -70,8 +69,14 @@ def read_push(request: Any) -> Pushed | None:
         return None
     if any(child.children for child in tree.children):
         return None
-    sender, reply_to = message.metadata.src_node_id, message.metadata.reply_to_message_id
-    return Pushed(sender, reply_to, tree.object_id, head, [c.object_id for c in tree.children])
+    told = message.metadata
+    # Flower would pass it on to any other node that it names.
+    if (told.src_node_id, told.dst_node_id) != (node, constant.SUPERLINK_NODE_ID):
+        return None
+    if told.message_id != tree.object_id:
+        return None
+    objects = [child.object_id for child in tree.children]
+    return Pushed(told.reply_to_message_id, tree.object_id, head, objects)
 
 
 class SuperLink:
@@ -99,7 +104,7 @@ class SuperLink:
         self.nodes = [state.create_node(*owner, public_key_to_bytes(key), 0) for key in keys]
         federation, kind = core_constant.NOOP_FEDERATION_ID, core_constant.TaskType.SERVER_APP
         self._run = state.create_run(None, None, None, {}, federation, None, owner[0], kind)
-        task = state.get_run_info(run_ids=[self._run])[0].primary_task_id
+        task = state.get_run(run_ids=[self._run])[0].primary_task_id
         state.claim_task(task)
         state.activate_task(task)
         # The run would expire with its token. This process ends with the coordinator's instead.
@@ -110,36 +115,31 @@ class SuperLink:
         """Flower refuses a killed node's key until its last heartbeat has run out."""
         self._state.deactivate_node(node)
 
-    def keep(
+    def offer(
         self, node: int, kind: str, head: bytes, objects: Sequence[tuple[str, bytes]]
     ) -> Message:
-        """Store the chunks of a message to `node`. It is not on offer yet."""
+        """Store a message to `node`, which can pull it until it is dropped."""
         content = RecordDict({"head": ArrayRecord({"0": Array("uint8", (), "bytes", head)})})
-        message = Message(content, node, kind, ttl=_TEN_YEARS)
+        message = Message(content, node, kind, ttl=TEN_YEARS)
         children = [message_pb2.ObjectTree(object_id=name) for name, _ in objects]
         tree = message_pb2.ObjectTree(object_id=give_id(message), children=children)
         missing = self._state.object_store.preregister(self._run, tree)
         for name, chunk in objects:
             if name in missing:
                 self._state.object_store.put(name, chunk)
+        self._state.store_messages([message])
         return message
 
-    def offer(self, message: Message) -> None:
-        """Let the node pull the message, even if it has done so before."""
-        self.withdraw(message)
-        message.metadata.delivered_at = ""
-        self._state.store_message_ins(message)
-
-    def withdraw(self, message: Message) -> None:
-        self._state.delete_messages({message.metadata.message_id})
-
-    def drop_objects(self, root: str) -> None:
-        self._state.object_store.delete(root)
-        if session := self._state._object_push_session_by_root.get(root):
+    def drop(self, message_id: str) -> None:
+        """Forget a message or a reply. Flower alone would keep a record of each for good."""
+        self._state.cancel_messages(message_ids=[message_id])
+        self._state.message_store.pop(message_id, None)
+        if session := self._state._object_push_session_by_root.get(message_id):
             self._state._cleanup_push_session(session, cleanup_messages=False)
 
-    def has_reply(self, message: Message) -> bool:
-        return message.metadata.message_id in self._state.message_ins_id_to_message_res_id
+    def holds(self, message_id: str) -> bool:
+        record = self._state.message_store.get(message_id)
+        return record is not None and record.message is not None
 
     def chunks(self, objects: Sequence[str]) -> list[memoryview] | None:
         """None until all have come. Raises `ValueError` for an object that is no chunk."""

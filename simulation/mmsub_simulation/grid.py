@@ -26,8 +26,8 @@ class LocalGrid(BaseGrid):
         self._waiting |= new
         return list(new)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
-        for message_id in message_ids:
+    def pull_messages(self, ids: Iterable[str]) -> Iterator[Message]:  # type: ignore[override]
+        for message_id in ids:
             message = self._waiting.pop(message_id)
             node = message.metadata.dst_node_id
             yield self._apps[node](message, self._contexts[node])

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from flwr.app import Error, Message
 
 from benchmarks._consortium import (
     THREE_HOSPITALS,
@@ -98,7 +97,7 @@ def test_an_errors_text_stays_at_the_site(gates):
 
 
 class UnsteadyGrid(LocalGrid):
-    """C joins late and loses its first message, and every reply comes again with the next."""
+    """C joins late and leaves with its first message. Every reply comes again with the next."""
 
     polls, lost, earlier = 0, False, ()
 
@@ -110,9 +109,8 @@ class UnsteadyGrid(LocalGrid):
         yield from self.earlier
         for message_id in message_ids:
             if self._waiting[message_id].metadata.dst_node_id == NODES["C"] and not self.lost:
-                self.lost = True
-                yield Message(Error(5, "node unavailable"), reply_to=self._waiting.pop(message_id))
-            else:
+                self.lost, self.polls = message_id, 0
+            elif message_id != self.lost:
                 (reply,) = super().pull_messages([message_id])
                 self.earlier += (reply,)
                 yield from (reply, reply)

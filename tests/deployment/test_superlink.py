@@ -12,7 +12,6 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Error, Message
 from flwr.app.message.arraychunk import ArrayChunk
-from flwr.common.constant import ErrorCode
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 from typer.testing import CliRunner
 
@@ -168,6 +167,17 @@ def test_a_node_cannot_answer_for_another(parties, grid):
     assert frames_of(reply_to(grid, tickets)) == [b"A"]
 
 
+@pytest.mark.parametrize("end", ["_src_node_id", "_dst_node_id"])
+def test_a_reply_cannot_name_another_node(parties, grid, end):
+    tickets = ask(grid, "A", [b"question"])
+    with pytest.raises(Unreachable, match="400"), node(parties, "A") as fleet:
+        reply = Message(content_of([b"A"]), reply_to=fleet.receive())
+        assert end in vars(reply.metadata)
+        vars(reply.metadata)[end] = grid.nodes["B"]
+        fleet.send(reply)
+    assert not reply_to(grid, tickets).content
+
+
 def test_an_unenrolled_key_and_a_revoked_key_are_refused(parties, grid):
     for key in (ec.generate_private_key(ec.SECP384R1()), parties.hospitals["C"].keys.node):
         with pytest.raises(MmsubError, match="refuses this site's key"):
@@ -240,8 +250,3 @@ def test_both_ends_learn_which_must_upgrade(parties, grid, monkeypatch, step, ol
 def test_a_port_in_use_is_named(parties, grid):
     with pytest.raises(MmsubError, match="Cannot listen on port"):
         open_link(parties.coordinator, {}, parties.listen)
-
-
-def test_flowers_codes_for_a_lost_message():
-    lost = ("MESSAGE_UNAVAILABLE", "REPLY_MESSAGE_UNAVAILABLE", "NODE_UNAVAILABLE")
-    assert {getattr(ErrorCode, name) for name in lost} == federation._LOST

@@ -1,7 +1,7 @@
 """Inside the SuperLink's process: one mailbox for each enrolled node.
 
-Flower hands a message out once, and answers an empty poll at once. Here a poll is held until there
-is work, and a message is handed out until its reply is whole, so a lost one costs nothing.
+Flower answers an empty poll at once. Here a poll is held until there is work, and a message is
+handed out until its reply is whole, so a lost one costs nothing.
 """
 
 import asyncio
@@ -105,7 +105,7 @@ class FleetProxy:
             async with box.lock:
                 self._empty(box)
                 box.ticket, box.reply_bytes = ticket, order.reply_bytes
-                box.message = self._link.keep(box.node, order.message_type, head, objects)
+                box.message = self._link.offer(box.node, order.message_type, head, objects)
                 box.has_mail.set()
 
     async def _attend(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
@@ -138,41 +138,39 @@ class FleetProxy:
             if call == "activate-node":
                 self._link.let_back_in(box.node)
             elif call == "pull-messages":
-                self._offer_afresh(box)
+                self._drop_reply(box)
             elif call == "push-messages":
-                self._admit(box, flower_internals.read_push(request.state.protobuf_request))
+                pushed = flower_internals.read_push(request.state.protobuf_request, box.node)
+                self._admit(box, pushed)
             response = await call_next(request)
-            if call == "push-object" and box.message and not self._link.has_reply(box.message):
+            if call == "push-object" and box.reply and not self._link.holds(box.reply.root):
                 # Flower drops a reply whose next chunk is three minutes late.
-                self._offer_afresh(box)
+                self._drop_reply(box)
             elif call.startswith("push"):
                 self._collect(box)
             return response
 
-    def _offer_afresh(self, box: _Mailbox) -> None:
+    def _drop_reply(self, box: _Mailbox) -> None:
         if box.reply:
-            self._link.drop_objects(box.reply.root)
+            self._link.drop(box.reply.root)
             box.reply = None
-        if box.message:
-            self._link.offer(box.message)
 
     def _admit(self, box: _Mailbox, reply: Pushed | None) -> None:
         if not box.message or (reply and reply.reply_to != box.message.metadata.message_id):
             raise HTTPException(409, "No such reply is awaited from this node.")
-        # Flower checks whose key signed the request, but not whom the reply says it is from.
-        if reply is None or reply.sender != box.node:
+        if reply is None:
             self._hand_over(box)
             raise HTTPException(400, "The reply is malformed.")
         if least_size(reply.head, len(reply.objects)) > box.reply_bytes:
             self._hand_over(box, oversized=True)
             raise HTTPException(413, "The reply is larger than its question allows.")
-        self._offer_afresh(box)
+        self._drop_reply(box)
         box.reply = reply
 
     def _collect(self, box: _Mailbox) -> None:
         if not (box.message and box.reply):
             return
-        if not self._link.has_reply(box.message):
+        if not self._link.holds(box.reply.root):
             return self._hand_over(box)
         try:
             chunks = self._link.chunks(box.reply.objects)
@@ -190,9 +188,7 @@ class FleetProxy:
 
     def _empty(self, box: _Mailbox) -> None:
         if box.message:
-            self._link.withdraw(box.message)
-            self._link.drop_objects(box.message.metadata.message_id)
-        if box.reply:
-            self._link.drop_objects(box.reply.root)
-        box.message = box.reply = None
+            self._link.drop(box.message.metadata.message_id)
+            box.message = None
+        self._drop_reply(box)
         box.has_mail.clear()

@@ -108,9 +108,9 @@ class LinkGrid(BaseGrid):
         self._order(new)
         return list(new)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+    def pull_messages(self, ids: Iterable[str]) -> Iterator[Message]:  # type: ignore[override]
         """Waits a moment for each reply, so that none waits for a poll."""
-        wanted, until = set(message_ids), time.monotonic() + _WAIT_SECONDS
+        wanted, until = set(ids), time.monotonic() + _WAIT_SECONDS
         while wanted and (left := until - time.monotonic()) > 0:
             reply = self.next_reply(left)
             if reply and reply.metadata.reply_to_message_id in wanted:
