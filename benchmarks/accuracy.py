@@ -49,7 +49,10 @@ def _few_fields(cohort: Path, seed: int) -> dict[str, float]:
     """The clinical model given four fields, against one trained on those four."""
     study = load_study("tcga_brca", {"seed": seed})
     fields = study.modalities["clinical"].model_dump(mode="json")["fields"]
-    four = {"modalities.clinical.fields": {name: fields[name] for name in _FEW_FIELDS}}
+    four = {
+        "modalities.clinical.fields": {name: fields[name] for name in _FEW_FIELDS},
+        "modalities.clinical.contradictions": [],
+    }
     figures = {}
     for name, overrides in (("all_fields_model", {}), ("four_fields_model", four)):
         patients = read_cohort(
