@@ -43,9 +43,9 @@ def run(arguments: list[str]) -> dict[str, Any]:
     }
 
 
-def patches(count: int) -> tuple[Floats, Floats]:
+def patches(count: int, seed: int = 0) -> tuple[Floats, Floats]:
     """A grid of 512 px patches with gaps, and counts of five types of nuclei, which often tie."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     side = math.ceil(math.sqrt(count / 0.85))
     cells = np.column_stack(np.divmod(np.sort(rng.choice(side**2, count, replace=False)), side))
     richness = 1.1 + np.sin(cells @ rng.normal(0, 0.1, (2, 5)))
