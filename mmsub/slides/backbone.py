@@ -135,7 +135,7 @@ class FrozenBackbone:
 
     def _features(self, pixels: Tensor) -> Tensor:
         reduced = self.dtype != torch.float32
-        with torch.autocast(self.device.type, torch.bfloat16, reduced, cache_enabled=False):
+        with torch.autocast(self.device.type, torch.bfloat16, reduced):
             return self._backbone(pixels).float()
 
 

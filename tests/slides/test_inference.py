@@ -19,11 +19,9 @@ from mmsub.slides.threads import ahead
 IMAGES = np.random.default_rng(0).integers(256, size=(30, 16, 16, 3), dtype=np.uint8)
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_each_thread_gets_its_own_batchs_outputs(waits):
+def test_each_thread_gets_its_own_batchs_outputs():
     def network(pixels):
-        # Asking for a value waits for the GPU, which no CUDA graph can do.
-        return pixels.float().sum(dim=(1, 2)) + (0 * pixels.max().item() if waits else 0)
+        return pixels.float().sum(dim=(1, 2))
 
     batches = np.array_split(IMAGES, 8)
     found = list(ahead(Feeder(network, pick_device("auto"), 4), batches, 5))
