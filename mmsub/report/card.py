@@ -150,9 +150,17 @@ def _pretrained(
         yield from ((name, weights, _LICENCES.get(weights, _UNKNOWN_LICENCE)) for weights in used)
 
 
+class Bold(str):
+    """Text that a table sets in bold."""
+
+
 def markdown_table(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
-    lines = [headings, ["---"] * len(headings), *(map(markdown_text, row) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
+
+
+def _cell(value: object) -> str:
+    return f"**{markdown_text(value)}**" if isinstance(value, Bold) else markdown_text(value)
 
 
 def markdown_text(value: object) -> str:

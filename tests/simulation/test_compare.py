@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,6 +54,13 @@ def test_the_figures_are_those_of_training_the_whole_study_in_each_fold(keys):
         assert table.loc[name, "accuracy"] == pytest.approx(np.mean(own.argmax(1) == cohort.labels))
         auc = roc_auc_score(cohort.labels, own, multi_class="ovr")
         assert table.loc[name, "macro_auc"] == pytest.approx(auc, abs=2e-4)
+
+
+def test_the_best_figure_is_bold_and_a_name_stays_text():
+    fusions = {"SE": None, "<b>": {"kind": "weighted_logits"}}
+    tables = compare(make_study(), DATA, fusions=fusions, folds=2).tables
+    assert re.search(r"\| \*\*[\d.]+\*\* \|", tables)
+    assert "<b>" not in tables and r"\<b\>" in tables
 
 
 def test_a_run_resumes_and_a_new_fusion_trains_no_model_again(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mmsub._util.arrays import Floats, Integers
 from mmsub.assessment.metrics import bootstrap, interval, weighted_metrics
-from mmsub.report.card import markdown_table
+from mmsub.report.card import Bold, markdown_table, markdown_text
 
 # The modalities joined by "+", and the fusion's name, which is empty for one modality alone.
 type Entry = tuple[str, str]
@@ -109,8 +109,8 @@ def _with_interval(row: Any, column: str, figure: str) -> str:
 def _best_in_bold(values: pd.Series, figure: str) -> list[str]:
     best = _number(values.max(), figure)
     texts = (_number(value, figure) for value in values)
-    return [f"**{text}**" if text == best else text for text in texts]
+    return [Bold(text) if text == best else text for text in texts]
 
 
 def _section(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    return f"### {title}\n\n{markdown_table(tuple(header), rows)}\n"
+    return f"### {markdown_text(title)}\n\n{markdown_table(tuple(header), rows)}\n"
