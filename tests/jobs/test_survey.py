@@ -48,6 +48,7 @@ def test_the_counts_are_those_of_the_files_within_the_stated_margin(
     found = survey(cohort, tmp_path, epsilon)
     labels = pd.read_csv(data.with_name("labels.csv"))["subtype"].value_counts().to_dict()
     assert found["patients"]["assay"] == pytest.approx(labels, abs=1.5 * found["margin"])
+    assert found["total"] == sum(found["patients"]["any"].values())
     clinical, errors = load_study(STUDY).modalities["clinical"], []
     records = cohort.inputs["clinical"].details
     for name, field in clinical.fields.items():

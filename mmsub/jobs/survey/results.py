@@ -47,7 +47,7 @@ def write_survey(out: Path, study: Study, findings: Findings) -> str:
     """Write `survey.json` and `report.html`, and return the verdict."""
     names = [*study.modalities, "any"]
     patients = dict(zip(names, _consistent(findings.patients), strict=True))
-    total, problems = _count(patients["any"].sum()), list(_problems(study, findings, patients))
+    total, problems = sum(map(_count, patients["any"])), list(_problems(study, findings, patients))
     record: dict[str, Any] = {
         "study": study.name,
         "sites": findings.sites,
